@@ -1,0 +1,37 @@
+ACLOCAL_AMFLAGS = -I buildlib/aux -I buildlib/m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src
+AM_CFLAGS = -std=gnu11 -pthread -fno-semantic-interposition $(WARNING_FLAGS) \
+	-Wstrict-prototypes -Wmissing-prototypes $(SANITIZER_FLAGS)
+AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNING_FLAGS) $(SANITIZER_FLAGS)
+
+# Modules and helper programs go to lib/weft, in the build tree as in the installed one.
+moduledir = $(libdir)/weft
+pkgconfigdir = $(libdir)/pkgconfig
+
+# Each component's Makefile.inc adds to these.
+bin_PROGRAMS =
+check_PROGRAMS =
+module_PROGRAMS =
+noinst_PROGRAMS =
+module_LTLIBRARIES =
+noinst_LTLIBRARIES =
+check_LTLIBRARIES =
+dist_man_MANS =
+dist_doc_DATA = LICENSE
+pkgconfig_DATA = weft.pc ucx.pc
+TESTS =
+BUILT_SOURCES =
+CLEANFILES =
+EXTRA_DIST = autogen.sh .clang-format .clang-tidy
+
+# What every test script may rely on.
+AM_TESTS_ENVIRONMENT = export UCX_NET_DEVICES=lo WEFT=$(abs_top_builddir)/bin/weft \
+	top_srcdir=$(abs_top_srcdir) top_builddir=$(abs_top_builddir);
+
+include src/ucs/Makefile.inc
+include src/uct/Makefile.inc
+include src/ucp/Makefile.inc
+include src/ucp/api/Makefile.inc
+include buildlib/library.inc
+include src/tools/Makefile.inc

@@ -1,0 +1,3 @@
+noinst_LTLIBRARIES += libweft_ucp.la
+libweft_ucp_la_SOURCES = \
+	src/ucp/version.c

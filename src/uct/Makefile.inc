@@ -1,0 +1,2 @@
+noinst_LTLIBRARIES += libweft_uct.la
+libweft_uct_la_SOURCES =
