@@ -35,3 +35,4 @@ include src/ucp/Makefile.inc
 include src/ucp/api/Makefile.inc
 include buildlib/library.inc
 include src/tools/Makefile.inc
+include test/Makefile.inc

@@ -1,8 +1,5 @@
 /* The interface release that clients see. They choose code paths by it, so it is UCX's number. */
-#include "ucp/api/ucp_version.h"
-
-void ucp_get_version(unsigned *major, unsigned *minor, unsigned *release);
-const char *ucp_get_version_string(void);
+#include "ucp/api/ucp.h"
 
 #define TEXT(number) #number
 #define VERSION_TEXT(major, minor) TEXT(major) "." TEXT(minor) ".0"

@@ -1,0 +1,2 @@
+TESTS += test/abi/abi.py
+EXTRA_DIST += test/abi/abi.py
