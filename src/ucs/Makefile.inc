@@ -1,3 +1,17 @@
 noinst_LTLIBRARIES += libweft_ucs.la
 libweft_ucs_la_SOURCES = \
+	src/ucs/base.h \
+	src/ucs/config.c \
+	src/ucs/config.h \
+	src/ucs/counters.c \
+	src/ucs/counters.h \
+	src/ucs/list.h \
+	src/ucs/log.c \
+	src/ucs/log.h \
+	src/ucs/poller.c \
+	src/ucs/poller.h \
+	src/ucs/pool.c \
+	src/ucs/pool.h \
+	src/ucs/process.c \
+	src/ucs/process.h \
 	src/ucs/status.c

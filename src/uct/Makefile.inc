@@ -1,2 +1,5 @@
 noinst_LTLIBRARIES += libweft_uct.la
-libweft_uct_la_SOURCES =
+libweft_uct_la_SOURCES = \
+	src/uct/devices.c \
+	src/uct/devices.h \
+	src/uct/uct.h

@@ -1,0 +1,165 @@
+#include "ucs/process.h"
+
+#include "ucs/log.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+static _Atomic uint32_t first_log_level = UCS_LOG_LEVEL_WARN;
+static struct ucs_process this_process = {.log_level = &first_log_level,
+                                          .descriptors_lock = PTHREAD_MUTEX_INITIALIZER};
+struct ucs_process *ucs_process = &this_process;
+
+static void lock_descriptors(void)
+{
+    pthread_mutex_lock(&this_process.descriptors_lock);
+}
+
+static void unlock_descriptors(void)
+{
+    pthread_mutex_unlock(&this_process.descriptors_lock);
+}
+
+/* The numbers stay taken, since the child may still close them through an inherited object. */
+static void disown_descriptors(void)
+{
+    int dead = -1;
+
+    for (int fd = 0; (size_t)fd < this_process.descriptor_bytes * CHAR_BIT; fd++) {
+        if (!isset(this_process.descriptors, fd))
+            continue;
+        if (dead < 0) {
+            close(fd);
+            dead = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+        }
+        if (dead != fd)
+            dup3(dead, fd, O_CLOEXEC);
+    }
+    unlock_descriptors();
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(lock_descriptors, unlock_descriptors, disown_descriptors);
+}
+
+static bool make_room_for(struct ucs_process *process, int fd)
+{
+    const size_t needed = (size_t)fd / CHAR_BIT + 1;
+
+    if (needed <= process->descriptor_bytes)
+        return true;
+
+    uint8_t *bitmap = realloc(process->descriptors, 2 * needed);
+
+    if (!bitmap)
+        return false;
+    memset(bitmap + process->descriptor_bytes, 0, 2 * needed - process->descriptor_bytes);
+    process->descriptors = bitmap;
+    process->descriptor_bytes = 2 * needed;
+    return true;
+}
+
+int ucs_own_fd(int fd)
+{
+    if (fd < 0)
+        return fd;
+    pthread_mutex_lock(&ucs_process->descriptors_lock);
+    if (make_room_for(ucs_process, fd)) {
+        setbit(ucs_process->descriptors, fd);
+    } else {
+        close(fd);
+        fd = -1;
+        errno = ENOMEM;
+    }
+    pthread_mutex_unlock(&ucs_process->descriptors_lock);
+    return fd;
+}
+
+void ucs_close_fd(int fd)
+{
+    const int error = errno;
+
+    if (fd < 0)
+        return;
+    pthread_mutex_lock(&ucs_process->descriptors_lock);
+    if ((size_t)fd / CHAR_BIT < ucs_process->descriptor_bytes)
+        clrbit(ucs_process->descriptors, fd);
+    pthread_mutex_unlock(&ucs_process->descriptors_lock);
+    close(fd);
+    errno = error;
+}
+
+uint64_t ucs_random(void)
+{
+    uint64_t value;
+
+    while (getrandom(&value, sizeof(value), 0) != sizeof(value))
+        continue;
+    return value;
+}
+
+uint64_t ucs_host_id(void)
+{
+    char text[HOST_NAME_MAX + 1] = "";
+    const int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+
+    /* Without /proc, a wrong guess only costs an attempt that fails at once. */
+    if (fd < 0 || read(fd, text, sizeof(text)) <= 0)
+        gethostname(text, sizeof(text));
+    if (fd >= 0)
+        close(fd);
+    return XXH64(text, sizeof(text), 0);
+}
+
+int ucs_mpi_rank(void)
+{
+    static const char *const names[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK",
+                                        "SLURM_PROCID"};
+
+    for (size_t i = 0; i < ucs_count_of(names); i++) {
+        const char *text = getenv(names[i]);
+
+        if (text)
+            return (int)strtol(text, NULL, 10);
+    }
+    return -1;
+}
+
+ucs_status_t ucs_errno_status(int error)
+{
+    switch (error) {
+    case ENOMEM:
+    case ENOBUFS:
+        return UCS_ERR_NO_MEMORY;
+    case EMFILE:
+    case ENFILE:
+        return UCS_ERR_EXCEEDS_LIMIT;
+    case EADDRINUSE:
+        return UCS_ERR_BUSY;
+    case EADDRNOTAVAIL:
+    case EFAULT:
+        return UCS_ERR_INVALID_ADDR;
+    case ECONNREFUSED:
+        return UCS_ERR_NOT_CONNECTED;
+    case ENETUNREACH:
+    case EHOSTUNREACH:
+        return UCS_ERR_UNREACHABLE;
+    case ECONNRESET:
+    case EPIPE:
+    case ESRCH:
+        return UCS_ERR_CONNECTION_RESET;
+    case ETIMEDOUT:
+        return UCS_ERR_ENDPOINT_TIMEOUT;
+    default:
+        return UCS_ERR_IO_ERROR;
+    }
+}

@@ -1,0 +1,40 @@
+/*
+ * What the whole process shares. A module links its own copy of UCS and is handed this pointer, so
+ * that the library exports nothing for it.
+ */
+#ifndef UCS_PROCESS_H
+#define UCS_PROCESS_H
+
+#include "ucs/base.h"
+
+#include <pthread.h>
+
+struct ucs_process {
+    _Atomic uint32_t *log_level; /* an index into ucs_log_levels */
+    struct ucs_pages *pages;     /* published counters */
+    pthread_mutex_t descriptors_lock;
+    uint8_t *descriptors; /* a bitmap of those that we own */
+    size_t descriptor_bytes;
+    _Atomic uint64_t log_window; /* when the current allowance of log lines began */
+    _Atomic uint32_t log_lines;
+};
+
+extern struct ucs_process *ucs_process;
+
+/*
+ * Takes note of a new descriptor, or of -1, and returns it. A forked child gets a dead one in its
+ * place, so that it cannot keep our connections open after we die, nor disturb them.
+ */
+int ucs_own_fd(int fd);
+/* Closes an owned descriptor; ignores -1 and keeps errno. */
+void ucs_close_fd(int fd);
+
+uint64_t ucs_random(void);
+/* Equal for the processes under one running kernel, whatever their namespaces. */
+uint64_t ucs_host_id(void);
+/* This process's rank as its MPI launcher gave it, or -1. */
+int ucs_mpi_rank(void);
+/* The status that best describes a system error. */
+ucs_status_t ucs_errno_status(int error);
+
+#endif
