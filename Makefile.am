@@ -35,4 +35,5 @@ include src/ucp/Makefile.inc
 include src/ucp/api/Makefile.inc
 include buildlib/library.inc
 include src/tools/Makefile.inc
+include src/tools/perf/Makefile.inc
 include test/Makefile.inc

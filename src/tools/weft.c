@@ -14,6 +14,9 @@ struct command {
 
 static const struct command commands[] = {
     {"run", weft_run_main, "Run an MPI or UCP program on Weft"},
+#ifdef HAVE_JANSSON
+    {"perf", weft_perf_main, "Measure Weft, alone or beside another library"},
+#endif
 };
 
 enum {
