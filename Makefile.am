@@ -37,3 +37,4 @@ include buildlib/library.inc
 include src/tools/Makefile.inc
 include src/tools/perf/Makefile.inc
 include test/Makefile.inc
+include test/gtest/Makefile.inc
