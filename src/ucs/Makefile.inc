@@ -8,6 +8,7 @@ libweft_ucs_la_SOURCES = \
 	src/ucs/list.h \
 	src/ucs/log.c \
 	src/ucs/log.h \
+	src/ucs/pages.h \
 	src/ucs/poller.c \
 	src/ucs/poller.h \
 	src/ucs/pool.c \

@@ -10,8 +10,8 @@
 #include <pthread.h>
 
 struct ucs_process {
-    _Atomic uint32_t *log_level; /* an index into ucs_log_levels */
-    struct ucs_pages *pages;     /* published counters */
+    _Atomic uint32_t *_Atomic log_level; /* an index into ucs_log_levels */
+    struct ucs_pages *pages;             /* published counters */
     pthread_mutex_t descriptors_lock;
     uint8_t *descriptors; /* a bitmap of those that we own */
     size_t descriptor_bytes;
