@@ -36,5 +36,7 @@ include src/ucp/api/Makefile.inc
 include buildlib/library.inc
 include src/tools/Makefile.inc
 include src/tools/perf/Makefile.inc
+include src/tools/vfs/Makefile.inc
 include test/Makefile.inc
 include test/gtest/Makefile.inc
+include test/vfs/Makefile.inc

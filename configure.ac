@@ -23,6 +23,8 @@ WEFT_COMPILER
 dnl Optional components, one macro each from buildlib/m4.
 WEFT_VALGRIND
 WEFT_JANSSON
+WEFT_FUSE
+WEFT_NCURSES
 WEFT_GTEST
 
 AC_CONFIG_FILES([Makefile weft.pc:buildlib/weft.pc.in ucx.pc:buildlib/ucx.pc.in])

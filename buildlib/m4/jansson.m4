@@ -1,4 +1,4 @@
 AC_DEFUN([WEFT_JANSSON], [
-WEFT_COMPONENT([jansson], [weft perf], [libjansson-dev],
+WEFT_COMPONENT([jansson], [weft perf and weft vfs], [libjansson-dev],
                [PKG_CHECK_MODULES([JANSSON], [jansson], [], [found=no])])
 ])

@@ -16,6 +16,7 @@ static const struct command commands[] = {
     {"run", weft_run_main, "Run an MPI or UCP program on Weft"},
 #ifdef HAVE_JANSSON
     {"perf", weft_perf_main, "Measure Weft, alone or beside another library"},
+    {"vfs", weft_vfs_main, "Show the counters of running processes, as files or as text"},
 #endif
 };
 
