@@ -25,6 +25,7 @@ WEFT_VALGRIND
 WEFT_JANSSON
 WEFT_FUSE
 WEFT_NCURSES
+WEFT_IB
 WEFT_GTEST
 
 AC_CONFIG_FILES([Makefile weft.pc:buildlib/weft.pc.in ucx.pc:buildlib/ucx.pc.in])
