@@ -38,13 +38,18 @@ static char *find_file(const char *bindir, const char *to_libdir, const char *na
     return NULL;
 }
 
-char *weft_library_path(const char *name)
+char *weft_executable_path(void)
 {
     char *self = realpath("/proc/self/exe", NULL);
 
     if (!self)
         error(EXIT_FAILURE, errno, "cannot read /proc/self/exe");
+    return self;
+}
 
+char *weft_library_path(const char *name)
+{
+    char *self = weft_executable_path();
     const char *bindir = dirname(self);
     char *path = find_file(bindir, WEFT_BIN_TO_LIB, name);
 

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <error.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static const struct {
@@ -13,13 +14,20 @@ static const struct {
 } mpi_defaults[] = {
     /* Open MPI prefers its own transports unless it finds a Mellanox adapter. */
     {"OMPI_MCA_pml", "ucx"},
-    {"OMPI_MCA_osc", "ucx"},
     {"OMPI_MCA_spml", "ucx"},
     {"OMPI_MCA_pml_ucx_tls", "any"},
     {"OMPI_MCA_pml_ucx_devices", "any"},
+    /* In release 4 only sm can make shared windows. The priority leaves it no others. */
+    {"OMPI_MCA_osc", "ucx,sm"},
+    {"OMPI_MCA_osc_ucx_priority", "101"},
     /* MPICH keeps the traffic within a host to itself unless every rank counts as remote. */
     {"MPIR_CVAR_CH4_NETMOD", "ucx"},
     {"MPIR_CVAR_NOLOCAL", "1"},
+};
+
+struct request {
+    char **command;
+    bool stats;
 };
 
 static void set_variable(const char *name, const char *value, bool overwrite)
@@ -28,17 +36,33 @@ static void set_variable(const char *name, const char *value, bool overwrite)
         error(EXIT_FAILURE, errno, "cannot set %s", name);
 }
 
+/* Open MPI does not pass LD_PRELOAD to other hosts, whose ranks would then load UCX and be unable
+ * to talk to ours. So it is told to start every rank through this command. Its list of variables to
+ * forward would not do: once that is set, mpirun refuses its own -x option. */
+static void follow_open_mpi_ranks(bool stats)
+{
+    char *self = weft_executable_path();
+    char *agent;
+
+    if (asprintf(&agent, "%s run%s", self, stats ? " --stats" : "") < 0)
+        error(EXIT_FAILURE, errno, "cannot build a command line");
+    set_variable("OMPI_MCA_orte_fork_agent", agent, false);
+    set_variable("PRTE_MCA_odls_base_exec_agent", agent, false);
+    free(agent);
+    free(self);
+}
+
 static error_t parse_option(int key, char *arg, struct argp_state *state)
 {
-    char ***command = state->input;
+    struct request *request = state->input;
 
     (void)arg;
     switch (key) {
     case 's':
-        set_variable("WEFT_STATS", "y", true);
+        request->stats = true;
         return 0;
     case ARGP_KEY_ARGS:
-        *command = state->argv + state->next;
+        request->command = state->argv + state->next;
         return 0;
     case ARGP_KEY_NO_ARGS:
         argp_error(state, "name the command to run");
@@ -63,12 +87,15 @@ int weft_run_main(int argc, char **argv)
                "  weft run mpirun -n 4 ./app\n"
                "  mpirun -n 4 weft run ./app",
     };
-    char **command = NULL;
+    struct request request = {0};
 
-    if (argp_parse(&argp, argc, argv, ARGP_IN_ORDER, NULL, &command) != 0)
+    if (argp_parse(&argp, argc, argv, ARGP_IN_ORDER, NULL, &request) != 0)
         return argp_err_exit_status;
     weft_preload("libucp.so.0");
     for (size_t i = 0; i < sizeof(mpi_defaults) / sizeof(mpi_defaults[0]); i++)
         set_variable(mpi_defaults[i].name, mpi_defaults[i].value, false);
-    weft_exec(command);
+    if (request.stats)
+        set_variable("WEFT_STATS", "y", true);
+    follow_open_mpi_ranks(request.stats);
+    weft_exec(request.command);
 }

@@ -12,6 +12,9 @@ int weft_vfs_main(int argc, char **argv);
 
 /* The helpers below print the cause and exit when they fail. */
 
+/* The absolute path, to be freed, of this executable. */
+char *weft_executable_path(void);
+
 /* The absolute path, to be freed, of a file such as "libucp.so.0" or "weft/MODULE.so" in the
  * library directory that belongs to this executable, wherever the tree was built or moved. */
 char *weft_library_path(const char *name);
