@@ -18,7 +18,7 @@ module_LTLIBRARIES =
 noinst_LTLIBRARIES =
 check_LTLIBRARIES =
 dist_man_MANS =
-dist_doc_DATA = LICENSE
+dist_doc_DATA = CHANGELOG.md LICENSE README.md
 pkgconfig_DATA = weft.pc ucx.pc
 TESTS =
 BUILT_SOURCES =
@@ -38,6 +38,8 @@ include buildlib/library.inc
 include src/tools/Makefile.inc
 include src/tools/perf/Makefile.inc
 include src/tools/vfs/Makefile.inc
+include contrib/Makefile.inc
+include docs/Makefile.inc
 include test/Makefile.inc
 include test/gtest/Makefile.inc
 include test/vfs/Makefile.inc

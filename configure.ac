@@ -4,6 +4,7 @@ AC_CONFIG_SRCDIR([src/tools/weft.c])
 AC_CONFIG_AUX_DIR([buildlib/aux])
 AC_CONFIG_MACRO_DIRS([buildlib/aux buildlib/m4])
 AC_CONFIG_HEADERS([config.h])
+AC_REQUIRE_AUX_FILE([tap-driver.sh])
 
 dnl Outside the loader's search path, so that a system's UCX is never shadowed by accident.
 AC_PREFIX_DEFAULT([/opt/weft])

@@ -1,0 +1,10 @@
+# shellcheck shell=bash
+# Sourced by scripts that run MPI jobs on this machine alone: keeps all traffic on loopback, and
+# lets Open MPI start more ranks than there are cores, also in a container whose only user is root.
+export UCX_NET_DEVICES=lo
+export OMPI_MCA_btl=self OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_rmaps_base_oversubscribe=1
+export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_policy=none
+if ((EUID == 0)); then
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+fi
