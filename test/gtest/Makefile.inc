@@ -12,5 +12,40 @@ test_gtest_libcommon_la_SOURCES = \
 	test/gtest/common/test.cc \
 	test/gtest/common/test.h \
 	test/gtest/common/transports.cc \
-	test/gtest/common/transports.h
+	test/gtest/common/transports.h \
+	test/gtest/ucp/fixture.cc \
+	test/gtest/ucp/fixture.h
+
+# The suite of the public interface links the shared library by the name that a client uses, which
+# is also what lets the library find its modules.
+EXTRA_PROGRAMS = test/gtest/gtest_ucp
+test_gtest_gtest_ucp_CPPFLAGS = $(gtest_cppflags)
+test_gtest_gtest_ucp_LDADD = $(gtest_ldadd) lib/libucp.la
+test_gtest_gtest_ucp_LDFLAGS = -no-install -Wl,-rpath,$(abs_top_builddir)/lib
+test_gtest_gtest_ucp_SOURCES = \
+	test/gtest/ucp/test_am.cc \
+	test/gtest/ucp/test_context.cc \
+	test/gtest/ucp/test_datatype.cc \
+	test/gtest/ucp/test_endpoint.cc \
+	test/gtest/ucp/test_listener.cc \
+	test/gtest/ucp/test_process.cc \
+	test/gtest/ucp/test_request.cc \
+	test/gtest/ucp/test_rma.cc \
+	test/gtest/ucp/test_tag.cc \
+	test/gtest/ucp/test_thread.cc
+
+gtest_run = $(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh
+
+# Messages over 4 GiB and a million wake-ups: minutes, and 9 GiB of memory.
+check-long: all test/gtest/gtest_ucp
+	$(gtest_run) -f 'Long*'
+
+# For a build with --enable-sanitizer=thread.
+check-threads: all test/gtest/gtest_ucp
+	$(gtest_run) -f '*Thread*'
+
+check-memcheck: all test/gtest/gtest_ucp
+	$(gtest_run) -u 'valgrind --quiet --error-exitcode=1 --leak-check=full --fair-sched=yes'
+
+.PHONY: check-long check-threads check-memcheck
 endif
