@@ -4,4 +4,12 @@ libweft_uct_la_SOURCES = \
 	src/uct/devices.h \
 	src/uct/ip.c \
 	src/uct/ip.h \
+	src/uct/tcp/connect.c \
+	src/uct/tcp/iface.c \
+	src/uct/tcp/link.c \
+	src/uct/tcp/listen.c \
+	src/uct/tcp/receive.c \
+	src/uct/tcp/send.c \
+	src/uct/tcp/tcp.h \
+	src/uct/tcp/wire.h \
 	src/uct/uct.h

@@ -1,0 +1,159 @@
+/*
+ * Input. Whole frames are delivered from the iface's inbox. The rest of a payload that is cut off
+ * goes straight to its place, or to a buffer that the link borrows meanwhile.
+ */
+#include "uct/tcp/tcp.h"
+
+#include "ucs/process.h"
+
+#include <errno.h>
+
+enum {
+    /* One large payload suggests another, so read little past it and that too is copied once. */
+    LARGE = 64 << 10,
+    READ_AHEAD = 1 << 10,
+};
+
+static bool reject(struct tcp_link *link)
+{
+    tcp_link_fail(link, UCS_ERR_IO_ERROR, "it sent a malformed frame");
+    return false;
+}
+
+static bool handle_control(struct tcp_link *link, const struct tcp_frame *frame)
+{
+    const struct tcp_frame receipt = {.word = frame->word, .kind = TCP_RECEIPT};
+
+    if (frame->length == 0 && frame->kind == TCP_FLUSH) {
+        /* If there is no room, the output that fills it carries the kernel's acknowledgement. */
+        tcp_send_control(link, &receipt, sizeof(receipt));
+        return true;
+    }
+    if (frame->length != 0 || frame->kind != TCP_RECEIPT || frame->word > link->out.written)
+        return reject(link);
+    link->out.confirmed = MAX(link->out.confirmed, frame->word);
+    tcp_check_flush(link);
+    return true;
+}
+
+/* Finds room for a payload that cannot be delivered from the inbox. */
+static bool begin_payload(struct tcp_link *link, const struct tcp_frame *frame)
+{
+    const struct uct_host *host = link->super.iface->host;
+    struct tcp_input *in = &link->in;
+
+    if (frame->kind == TCP_PLACED && frame->length <= TCP_MAX_PLACED && host->place) {
+        in->payload =
+            host->place(&link->super, frame->type % UCT_TYPES, frame->word, frame->length);
+    } else if (frame->kind == TCP_MESSAGE && frame->length <= TCP_MAX_MESSAGE) {
+        if (!tcp_buffer_grow(tcp_iface(link->super.iface), &in->buffer, frame->length)) {
+            tcp_link_fail(link, UCS_ERR_NO_MEMORY, "there is no memory for its message");
+            return false;
+        }
+        in->payload = in->buffer.data;
+    }
+    in->frame = *frame;
+    in->missing = ucs_align_up(frame->length, 8);
+    return in->payload || reject(link);
+}
+
+static char *payload_cursor(const struct tcp_input *in, size_t *room)
+{
+    *room = in->missing - MIN(in->missing, tcp_padding(in->frame.length));
+    return in->payload + in->frame.length - *room;
+}
+
+static void advance_payload(struct tcp_link *link, size_t count)
+{
+    struct tcp_input *in = &link->in;
+
+    in->missing -= count;
+    if (in->missing)
+        return;
+    uct_deliver(link->super.iface->host, &link->super, in->frame.type, in->frame.word, in->payload,
+                in->frame.length);
+    in->payload = NULL;
+    tcp_buffer_release(tcp_iface(link->super.iface), &in->buffer);
+}
+
+static void parse(struct tcp_link *link, const char *at, const char *end)
+{
+    const struct uct_host *host = link->super.iface->host;
+
+    while ((size_t)(end - at) >= sizeof(struct tcp_frame)) {
+        const struct tcp_frame *frame = (const struct tcp_frame *)at;
+        const size_t padded = ucs_align_up(frame->length, 8);
+
+        at += sizeof(*frame);
+
+        const size_t present = MIN(padded, (size_t)(end - at));
+
+        if (ucs_likely(frame->kind == TCP_MESSAGE && present == padded)) {
+            uct_deliver(host, &link->super, frame->type, frame->word, at, frame->length);
+        } else if (frame->kind > TCP_PLACED) {
+            if (!handle_control(link, frame))
+                return;
+        } else {
+            if (!begin_payload(link, frame))
+                return;
+            memcpy(link->in.payload, at, MIN(present, frame->length));
+            advance_payload(link, present);
+        }
+        at += present;
+    }
+    link->in.header_bytes = (size_t)(end - at);
+    if (at != end)
+        memcpy(&link->in.frame, at, link->in.header_bytes);
+}
+
+_Static_assert((size_t)TCP_INBOX_SIZE <= TCP_MAX_MESSAGE, "parse checks no whole frame's length");
+
+static ssize_t read_payload(struct tcp_link *link, char *inbox)
+{
+    const struct tcp_input *in = &link->in;
+    char padding[8];
+    struct iovec parts[3];
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = ucs_count_of(parts)};
+
+    parts[0].iov_base = payload_cursor(in, &parts[0].iov_len);
+    parts[1] = (struct iovec){padding, in->missing - parts[0].iov_len};
+    parts[2] = (struct iovec){inbox, in->frame.length >= LARGE ? READ_AHEAD : TCP_INBOX_SIZE};
+    return recvmsg(link->watch.fd, &message, 0);
+}
+
+static void end_input(struct tcp_link *link, int error)
+{
+    /* A write that came first has taken the socket's error for itself. */
+    error = link->error ? link->error : error;
+    tcp_check_flush(link);
+    tcp_link_fail(link, ucs_errno_status(error),
+                  error == EPIPE ? "it closed the connection" : strerror(error));
+}
+
+bool tcp_receive(struct tcp_link *link)
+{
+    char *inbox = tcp_iface(link->super.iface)->inbox;
+    struct tcp_input *in = &link->in;
+    const size_t kept = in->header_bytes;
+    const ssize_t result = in->payload
+                               ? read_payload(link, inbox)
+                               : recv(link->watch.fd, inbox + kept, TCP_INBOX_SIZE - kept, 0);
+
+    if (result < 0 && (errno == EAGAIN || errno == EINTR))
+        return false;
+    if (result <= 0) {
+        end_input(link, result ? errno : EPIPE);
+        return true;
+    }
+
+    const size_t placed = MIN((size_t)result, in->missing);
+
+    link->record->reads++;
+    link->record->received += (size_t)result;
+    if (placed)
+        advance_payload(link, placed);
+    if (kept)
+        memcpy(inbox, &in->frame, kept);
+    parse(link, inbox, inbox + kept + ((size_t)result - placed));
+    return true;
+}
