@@ -31,6 +31,7 @@ AM_TESTS_ENVIRONMENT = export UCX_NET_DEVICES=lo WEFT=$(abs_top_builddir)/bin/we
 
 include src/ucs/Makefile.inc
 include src/uct/Makefile.inc
+include src/uct/dgram/Makefile.inc
 include src/uct/ib/Makefile.inc
 include src/ucp/Makefile.inc
 include src/ucp/api/Makefile.inc
@@ -42,4 +43,5 @@ include contrib/Makefile.inc
 include docs/Makefile.inc
 include test/Makefile.inc
 include test/gtest/Makefile.inc
+include test/gtest/dgram/Makefile.inc
 include test/vfs/Makefile.inc

@@ -179,6 +179,7 @@ static void probe_rdma(struct uct_probe *probe)
 static void (*const probes[])(struct uct_probe *probe) = {
     probe_rdma,
     uct_tcp_probe,
+    uct_udp_probe,
 };
 
 static struct uct_device *device_of(struct ucs_list *node)

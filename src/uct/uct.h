@@ -297,6 +297,7 @@ static inline void uct_link_init(struct uct_link *link, struct uct_iface *iface,
 void uct_self_probe(struct uct_probe *probe);
 void uct_shm_probe(struct uct_probe *probe);
 void uct_tcp_probe(struct uct_probe *probe);
+void uct_udp_probe(struct uct_probe *probe);
 
 /* The one symbol of lib/weft/ib.so. It must first set its own ucs_process to `process`. */
 struct ucs_process;

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 static const struct ib_offer *const offers[] = {
+    &ib_ud_verbs_offer,
     NULL,
 };
 

@@ -48,6 +48,8 @@ struct ib_offer {
     const char *(*check)(struct ib_device *device);
 };
 
+extern const struct ib_offer ib_ud_verbs_offer;
+
 static inline struct ib_device *ib_device_of(const struct uct_device *device)
 {
     return ucs_container_of(device, struct ib_device, base);

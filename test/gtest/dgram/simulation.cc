@@ -1,0 +1,349 @@
+// The reliability engine, without sockets or a clock.
+#include "dgram/network.h"
+
+namespace
+{
+
+Weather stormy(double rate)
+{
+    Weather weather;
+    weather.loss = weather.duplication = weather.reordering = rate;
+    return weather;
+}
+
+// The share of the receiver's speed that one flow gets.
+double utilisation(Network &network, uint64_t messages)
+{
+    const Flow &flow = network.connect(0, 1, messages, 0, 64 * KiB);
+    const uint64_t start = network.now;
+    EXPECT_TRUE(network.delivers());
+    return double(flow.acceptor.bytes_received) / 1440 * double(network.weather.packet_time) /
+           double(network.now - start);
+}
+
+TEST(Dgram, ClearPathNeedsNoResendsAndFewAcks)
+{
+    Network network(2, {});
+    EXPECT_GT(utilisation(network, 1000), 0.9);
+    EXPECT_EQ(network.retransmissions(), 0U);
+    EXPECT_LT(network.packets - network.data_packets, network.data_packets / 20);
+}
+
+TEST(Dgram, WindowOpensToFillALongPath)
+{
+    Weather weather;
+    weather.delay = 500 * US;
+    weather.packet_time = 1200;
+    Network network(2, weather);
+    EXPECT_GT(utilisation(network, 2000), 0.8);
+    EXPECT_GT(network.flows[0].dialler.counts().window, MiB);
+    EXPECT_GE(network.flows[0].dialler.counts().rtt, MS);
+}
+
+TEST(Dgram, OnePercentOfLossKeepsMostOfTheRate)
+{
+    Weather weather;
+    weather.loss = 0.01;
+    Network network(2, weather);
+    EXPECT_GT(utilisation(network, 1000), 0.6);
+}
+
+TEST(Dgram, RepliesCarryTheAcks)
+{
+    Network network(2, {});
+    Flow &flow = network.connect(0, 1, 1, 1, 8);
+    ASSERT_TRUE(network.delivers());
+    const uint64_t before = network.packets - network.data_packets;
+    for (int i = 0; i < 40; i++)
+        for (auto [from, to] :
+             {std::pair{&flow.dialler, &flow.acceptor}, {&flow.acceptor, &flow.dialler}}) {
+            from->to_send++;
+            ASSERT_TRUE(network.run_until(
+                [&, from = from, to = to] { return to->received == from->to_send; }, MS));
+        }
+    // Only those that were lent ask for one.
+    EXPECT_LT(network.packets - network.data_packets - before, 25U);
+}
+
+TEST(Dgram, AnyWeatherDeliversOnceAndInOrder)
+{
+    for (unsigned seed = 0; seed < 40; seed++) {
+        SCOPED_TRACE(seed);
+        const uint32_t mtus[] = {512, 1024, 1472, 4096, 65508};
+        const size_t sizes[] = {100, 3000, 64 * KiB, 300 * KiB};
+        Network network(2, stormy(0.2 * (seed % 8 + 1) / 8), seed, mtus[seed % 5]);
+        const size_t largest = sizes[seed / 10];
+        const uint64_t count = std::min<size_t>(500, MiB / largest + 2);
+        network.connect(0, 1, count, count, largest);
+        ASSERT_TRUE(network.delivers());
+    }
+}
+
+TEST(Dgram, ResendsOnlyWhatWasLost)
+{
+    for (const double loss : {0.01, 0.05, 0.2}) {
+        Weather weather;
+        weather.loss = loss;
+        Network network(2, weather);
+        network.connect(0, 1, 200, 200, 16 * KiB);
+        ASSERT_TRUE(network.delivers());
+        EXPECT_GT(network.data_dropped, 0U);
+        // A short lost packet is never merged with another, and none is sent twice in vain.
+        EXPECT_EQ(network.retransmissions(),
+                  network.data_dropped + network.counts(0).unstored + network.counts(1).unstored);
+    }
+}
+
+TEST(Dgram, TwoHundredSendersToOneReceiver)
+{
+    for (const double rate : {0.0, 0.01, 0.1, 0.2}) {
+        SCOPED_TRACE(rate);
+        Weather weather = stormy(rate);
+        weather.queue = 4096;
+        Network network(201, weather);
+        for (uint32_t sender = 1; sender <= 200; sender++)
+            network.connect(sender, 0, 40, 2, 8 * KiB);
+        ASSERT_TRUE(network.delivers());
+        EXPECT_LE(network.retransmissions(), network.data_dropped * 5 / 4);
+        EXPECT_EQ(network.counts(0).stored, 0U);
+    }
+}
+
+TEST(Dgram, SendersShareAShallowBottleneck)
+{
+    Weather weather;
+    weather.queue = 64;
+    weather.packet_time = 1200;
+    Network network(9, weather);
+    for (uint32_t sender = 1; sender <= 8; sender++)
+        network.connect(sender, 0, 10000, 0, 32 * KiB);
+    network.run_for(5 * MS);
+    network.data_packets = network.data_dropped = 0;
+    network.run_for(30 * MS);
+    EXPECT_LT(network.data_dropped, network.data_packets / 10);
+    EXPECT_GT(network.data_packets - network.data_dropped, 30 * MS / weather.packet_time * 8 / 10);
+    for (const Flow &flow : network.flows)
+        EXPECT_GT(flow.acceptor.bytes_received, MiB);
+}
+
+TEST(Dgram, PeersAreNotCapped)
+{
+    Network network(2, {});
+    for (int i = 0; i < 20000; i++)
+        network.connect(0, 1, 0, 0, 0);
+    network.hosts[0].ends.resize(1);
+    network.filter = [&](const Packet &) { return network.hosts[1].ends.clear(), true; };
+    ASSERT_TRUE(
+        network.run_until([&] { return network.flows.back().dialler.counts().mtu; }, SECOND));
+    network.run_for(5 * SECOND);
+    EXPECT_EQ(network.counts(1).links, 20000U);
+}
+
+TEST(Dgram, OffsetsAndSerialsWrap)
+{
+    Network network(2, stormy(0.05));
+    network.age = (UINT64_C(1) << 32) - 300 * KiB;
+    network.connect(0, 1, 100, 100, 16 * KiB);
+    EXPECT_TRUE(network.delivers());
+}
+
+TEST(Dgram, UnequalEndsUseTheSmallerMtu)
+{
+    Network network(2, {}, 0, 4096);
+    network.restart(1, 1024);
+    network.weather.largest = 1024;
+    const Flow &flow = network.connect(0, 1, 20, 20, 16 * KiB);
+    ASSERT_TRUE(network.delivers());
+    EXPECT_EQ(flow.dialler.counts().mtu, 1024U);
+    EXPECT_EQ(network.dropped, 0U);
+}
+
+TEST(Dgram, PacketsShrinkToASilentLimitAndGrowBack)
+{
+    Network network(2, {}, 0, 8972);
+    Flow &flow = network.connect(0, 1, 20, 0, 64 * KiB);
+    ASSERT_TRUE(network.delivers());
+    EXPECT_EQ(flow.dialler.counts().mtu, 8968U);
+    network.weather.largest = 1472;
+    flow.dialler.to_send += 20;
+    ASSERT_TRUE(network.delivers(100 * MS));
+    EXPECT_EQ(flow.dialler.counts().mtu, 1472U);
+    network.run_for(40 * SECOND);
+    EXPECT_EQ(flow.dialler.counts().mtu, 8968U);
+}
+
+TEST(Dgram, PausedReceiverLivesOnAndHoldsBackItsSenders)
+{
+    Network network(21, {}, 0, 65508);
+    node_pause(network.hosts[0].engine, true);
+    for (uint32_t sender = 1; sender <= 20; sender++)
+        network.connect(sender, 0, 40, 0, 400 * KiB);
+    network.run_for(60 * SECOND);
+    for (const Flow &flow : network.flows)
+        EXPECT_EQ(flow.acceptor.received + flow.dialler.failures + flow.acceptor.failures, 0U);
+    EXPECT_EQ(network.counts(0).stored, 64 * MiB);
+    EXPECT_LT(network.packets, 60 * 20 * 40U);
+    node_pause(network.hosts[0].engine, false);
+    EXPECT_TRUE(network.delivers(100 * MS));
+    EXPECT_EQ(network.counts(0).stored, 0U);
+}
+
+TEST(Dgram, LostNewsOfRoomDoesNotWedge)
+{
+    Network network(2, {}, 0, 65508);
+    node_pause(network.hosts[1].engine, true);
+    network.connect(0, 1, 100, 0, 200 * KiB);
+    network.run_for(SECOND);
+    network.weather.loss = 1;
+    node_pause(network.hosts[1].engine, false);
+    network.run_for(SECOND);
+    network.weather.loss = 0;
+    EXPECT_TRUE(network.delivers(SECOND));
+}
+
+TEST(Dgram, SilentPeerFailsAfterTheTimeoutEvenIfIdle)
+{
+    Network network(2, {});
+    const Flow &flow = network.connect(0, 1, 1, 0, 8);
+    ASSERT_TRUE(network.delivers());
+    network.run_for(120 * SECOND);
+    network.hosts[1].up = false;
+    network.run_for(27 * SECOND);
+    EXPECT_EQ(flow.dialler.failures, 0);
+    network.run_for(4 * SECOND);
+    EXPECT_EQ(flow.dialler.failures, 1);
+    EXPECT_EQ(flow.dialler.status, UCS_ERR_ENDPOINT_TIMEOUT);
+}
+
+TEST(Dgram, SlowPeerCausesProbesButNoResends)
+{
+    Network network(2, {});
+    Flow &flow = network.connect(0, 1, 10, 0, 8 * KiB);
+    ASSERT_TRUE(network.delivers());
+    network.hosts[1].busy_until = network.now + 10 * MS;
+    flow.dialler.to_send += 10;
+    ASSERT_TRUE(network.delivers());
+    EXPECT_GT(flow.dialler.counts().probes, 0U);
+    EXPECT_EQ(network.retransmissions(), 0U);
+}
+
+TEST(Dgram, CloseComesAfterTheMessagesEvenWhenPaused)
+{
+    Weather weather;
+    weather.reordering = 0.5;
+    Network network(2, weather);
+    Flow &flow = network.connect(0, 1, 1, 0, 8 * KiB);
+    ASSERT_TRUE(network.delivers());
+    node_pause(network.hosts[1].engine, true);
+    flow.dialler.to_send += 50;
+    network.run_for(0);
+    network.close(flow.dialler);
+    EXPECT_EQ(flow.dialler.pending, 0);
+    network.run_for(SECOND);
+    EXPECT_EQ(flow.acceptor.failures, 0);
+    node_pause(network.hosts[1].engine, false);
+    network.run_for(SECOND);
+    EXPECT_EQ(flow.acceptor.received, 51U);
+    EXPECT_EQ(flow.acceptor.wrong, 0U);
+    EXPECT_EQ(flow.acceptor.failures, 1);
+    EXPECT_EQ(flow.acceptor.status, UCS_ERR_CONNECTION_RESET);
+}
+
+TEST(Dgram, DiallerPassesOverSilentAndWrongPaths)
+{
+    Network network(4, {});
+    network.hosts[1].up = false;
+    const Flow &found = network.dial(0, {1, 2, 3}, network.hosts[3].instance);
+    const Flow &stale = network.dial(0, {2, 3}, 99);
+    network.run_for(100 * MS);
+    EXPECT_EQ(found.accepts, 1);
+    EXPECT_EQ(found.acceptor.host, 3U);
+    EXPECT_EQ(stale.dialler.status, UCS_ERR_UNREACHABLE);
+    EXPECT_NE(stale.dialler.reason.find("stale"), std::string::npos);
+}
+
+TEST(Dgram, RefusalReachesTheDiallerThroughLoss)
+{
+    Network network(2, stormy(0.2));
+    network.hosts[1].refuses = true;
+    for (int i = 0; i < 50; i++)
+        network.connect(0, 1, 0, 0, 0);
+    network.run_for(20 * SECOND);
+    for (const Flow &flow : network.flows)
+        EXPECT_EQ(flow.dialler.status, UCS_ERR_REJECTED);
+    EXPECT_EQ(network.counts(1).links, 0U);
+}
+
+// Records all that host 0 sends to host 1 in one finished flow.
+struct DgramReplay : testing::Test {
+    void SetUp() override
+    {
+        network.filter = [&](const Packet &packet) {
+            if (packet.to == 1)
+                recorded.push_back(packet);
+            return true;
+        };
+        network.connect(0, 1, 30, 30, 4 * KiB);
+        ASSERT_TRUE(network.delivers());
+        network.filter = nullptr;
+    }
+
+    Network network{2, {}};
+    std::vector<Packet> recorded;
+};
+
+TEST_F(DgramReplay, DeliversNothingTwice)
+{
+    for (const Packet &packet : recorded)
+        network.inject(packet);
+    network.run_for(5 * SECOND);
+    EXPECT_EQ(network.counts(1).replayed, recorded.size() - 2); // All but the handshake.
+    EXPECT_EQ(network.counts(1).links, 1U);
+    EXPECT_TRUE(network.delivers());
+}
+
+TEST_F(DgramReplay, RestartedPeerTakesNoOldPacket)
+{
+    network.restart(1, 1472);
+    const Flow &old = network.flows[0], &fresh = network.connect(0, 1, 0, 0, 0);
+    network.run_for(MS);
+    for (const Packet &packet : recorded)
+        network.inject(packet);
+    EXPECT_EQ(network.counts(1).foreign, recorded.size());
+    network.run_for(3 * SECOND);
+    EXPECT_EQ(fresh.acceptor.received + fresh.acceptor.failures + fresh.dialler.failures, 0U);
+    EXPECT_EQ(old.accepts, 1);
+    EXPECT_EQ(old.dialler.status, UCS_ERR_CONNECTION_RESET);
+}
+
+TEST_F(DgramReplay, TruncatedPacketsAreCountedAndDropped)
+{
+    uint64_t count = 0;
+    for (const Packet &packet : recorded)
+        for (size_t length = 0; length < packet.bytes.size(); length += 1 + length / 16, count++)
+            network.inject({0, 1, slice(packet.bytes, 0, length)});
+    EXPECT_EQ(network.counts(1).malformed, count);
+    network.flows[0].dialler.to_send += 10;
+    EXPECT_TRUE(network.delivers());
+}
+
+TEST(Dgram, NonsenseInAStreamFailsOnlyThatLink)
+{
+    Network network(3, {});
+    const Flow &bad = network.connect(0, 1, 1, 0, 8), &good = network.connect(2, 1, 50, 0, KiB);
+    network.filter = [&](const Packet &packet) {
+        if (packet.from != 0 || packet.bytes[Network::KIND_AT] != Network::DATA)
+            return true;
+        Packet changed = packet;
+        changed.bytes[43] = 0x7f; // The top of the first message's length.
+        network.inject(changed);
+        return false;
+    };
+    network.run_for(SECOND);
+    EXPECT_EQ(bad.acceptor.received, 0U);
+    EXPECT_EQ(bad.acceptor.status, UCS_ERR_IO_ERROR);
+    EXPECT_EQ(good.acceptor.received, 50U);
+    EXPECT_EQ(good.acceptor.failures, 0);
+}
+
+} // namespace
