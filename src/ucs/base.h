@@ -51,8 +51,8 @@ static inline bool ucs_range_within(uint64_t address, uint64_t length, uint64_t 
 /* memcpy that makes no call for the small sizes which set the message rate. */
 UCS_INLINE void ucs_copy(void *to, const void *from, size_t length)
 {
-    char *target = to;
-    const char *source = from;
+    char *target = (char *)to;
+    const char *source = (const char *)from;
 
     if (length - 8 <= 8) {
         memcpy(target, source, 8);

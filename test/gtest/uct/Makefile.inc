@@ -1,0 +1,13 @@
+EXTRA_DIST += test/gtest/uct/check.sh
+
+if HAVE_GTEST
+# The layers below UCP, linked in directly.
+check_PROGRAMS += test/gtest/gtest_uct
+test_gtest_gtest_uct_CPPFLAGS = $(gtest_cppflags)
+test_gtest_gtest_uct_LDADD = $(gtest_ldadd) libweft_uct.la libweft_ucs.la
+test_gtest_gtest_uct_SOURCES = \
+	test/gtest/uct/host.cc \
+	test/gtest/uct/host.h \
+	test/gtest/uct/internal.h \
+	test/gtest/uct/transport.cc
+endif
