@@ -37,6 +37,7 @@ include src/ucp/Makefile.inc
 include src/ucp/api/Makefile.inc
 include buildlib/library.inc
 include src/tools/Makefile.inc
+include src/sim/Makefile.inc
 include src/tools/perf/Makefile.inc
 include src/tools/vfs/Makefile.inc
 include contrib/Makefile.inc

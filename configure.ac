@@ -24,6 +24,7 @@ WEFT_COMPILER
 dnl Optional components, one macro each from buildlib/m4.
 WEFT_VALGRIND
 WEFT_JANSSON
+WEFT_SIM
 WEFT_FUSE
 WEFT_NCURSES
 WEFT_IB

@@ -18,6 +18,9 @@ static const struct command commands[] = {
     {"perf", weft_perf_main, "Measure Weft, alone or beside another library"},
     {"vfs", weft_vfs_main, "Show the counters of running processes, as files or as text"},
 #endif
+#ifdef HAVE_SIM
+    {"sim", weft_sim_main, "Run a program on software RDMA adapters"},
+#endif
 };
 
 enum {
