@@ -47,3 +47,4 @@ include test/gtest/Makefile.inc
 include test/gtest/uct/Makefile.inc
 include test/gtest/dgram/Makefile.inc
 include test/vfs/Makefile.inc
+include test/fuzz/Makefile.inc

@@ -1,0 +1,25 @@
+# Fuzz targets; see fuzz.h. `make check` replays each briefly. `make fuzz` runs each under libFuzzer
+# for FUZZ_SECONDS, and FUZZERS=test/fuzz/NAME picks one.
+FUZZERS =
+FUZZ_SECONDS = 30
+fuzz_driver = test/fuzz/fuzz.h test/fuzz/replay.c
+fuzz_ldadd = $(weft_layers) $(FUZZ_ENGINE)
+
+FUZZERS += test/fuzz/tcp_stream test/fuzz/tcp_address
+test_fuzz_tcp_stream_SOURCES = test/fuzz/tcp_stream.c $(fuzz_driver)
+test_fuzz_tcp_stream_LDADD = $(fuzz_ldadd)
+test_fuzz_tcp_address_SOURCES = test/fuzz/tcp_address.c $(fuzz_driver)
+test_fuzz_tcp_address_LDADD = $(fuzz_ldadd)
+
+check_PROGRAMS += $(FUZZERS)
+TESTS += $(FUZZERS)
+EXTRA_DIST += test/fuzz/run.sh
+
+.PHONY: fuzz
+fuzz: $(FUZZERS)
+	$(srcdir)/test/fuzz/run.sh $(FUZZ_SECONDS) $(FUZZERS)
+
+clean-local: clean-fuzz
+.PHONY: clean-fuzz
+clean-fuzz:
+	rm -rf fuzzing
