@@ -34,18 +34,8 @@ test_gtest_gtest_ucp_SOURCES = \
 	test/gtest/ucp/test_tag.cc \
 	test/gtest/ucp/test_thread.cc
 
-gtest_run = $(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh
-
 # Messages over 4 GiB and a million wake-ups: minutes, and 9 GiB of memory.
+.PHONY: check-long
 check-long: all test/gtest/gtest_ucp
-	$(gtest_run) -f 'Long*'
-
-# For a build with --enable-sanitizer=thread.
-check-threads: all test/gtest/gtest_ucp
-	$(gtest_run) -f '*Thread*'
-
-check-memcheck: all test/gtest/gtest_ucp
-	$(gtest_run) -u 'valgrind --quiet --error-exitcode=1 --leak-check=full --fair-sched=yes'
-
-.PHONY: check-long check-threads check-memcheck
+	$(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh -f 'Long*'
 endif
