@@ -49,9 +49,9 @@ int uar_create(struct call *call)
     slot_taken[uar->slot] = true;
 
     uint32_t length = getpagesize();
-    uint64_t position = (uint64_t)uar->slot * length, offset = SIM_UAR_OFFSET + position;
+    uint64_t offset = (uint64_t)uar->slot * length;
 
-    uar->page = memset(fabric.uar_pages + position, 0, length);
+    uar->page = memset(fabric.uar_pages + offset, 0, length);
     uar->write_combining = type->data == MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF;
     call_output_handle(call, MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE, &uar->object);
     call_output(call, MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, &offset, sizeof(offset));

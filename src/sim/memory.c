@@ -2,7 +2,6 @@
 #include "sim/sim.h"
 
 #include <inttypes.h>
-#include <poll.h>
 #include <sys/uio.h>
 
 enum {
@@ -20,14 +19,8 @@ bool dma(struct context *context, enum direction direction, uint64_t address, vo
     ssize_t moved = (direction == DMA_READ ? process_vm_readv : process_vm_writev)(
         context->pid, &local, 1, &remote, 1, 0);
 
-    if (moved == (ssize_t)length)
-        return true;
-
-    /* A program that has ended, or has closed the device, is not to blame for its memory. */
-    struct pollfd device = {.fd = context->socket.fd};
-
-    context->dead = (moved < 0 && errno == ESRCH) || poll(&device, 1, 0) > 0;
-    return false;
+    context->dead = moved < 0 && errno == ESRCH;
+    return moved == (ssize_t)length;
 }
 
 /* For rings and doorbell records. A failure takes the whole context off the fabric. */

@@ -37,6 +37,14 @@ int __xstat(int version, const char *path, struct stat *status);
 int __fxstat(int version, int fd, struct stat *status);
 int __open_2(const char *path, int flags);
 
+/* To the program, an open device is the file of doorbell pages, so that mmap needs no hook, which
+ * UCX's own would bypass. Behind that descriptor stands a socket to the engine. */
+static struct device {
+    pid_t owner; /* a child does not inherit it */
+    int socket;
+    int adapter;
+} devices[1 << 20];
+
 /* One request at a time, since threads share a device's socket. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct sim_reply reply;
@@ -66,6 +74,66 @@ static bool starts_with(const char *text, const char *prefix)
     return checked && strncmp(text, prefix, strlen(prefix)) == 0;
 }
 
+static int store_outputs(int fd)
+{
+    struct sim_output output;
+
+    for (size_t at = 0; at < reply.length; at += sizeof(output) + output.length) {
+        memcpy(&output, reply.outputs + at, sizeof(output));
+        memcpy((void *)output.address, reply.outputs + at + sizeof(output), output.length);
+    }
+    if (reply.fd_address && fd < 0)
+        return EMFILE;
+    if (reply.fd_address)
+        memcpy((void *)reply.fd_address, &fd, sizeof(fd));
+    return reply.error;
+}
+
+/* Returns 0, or -1 with errno set. *fd is the descriptor that the engine sent, or -1. */
+static int call_engine(int device, struct sim_request request, int *fd)
+{
+    int cause = EIO, cancel_state;
+
+    *fd = -1;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+    pthread_mutex_lock(&lock);
+    if (sim_send(device, &request, sizeof(request), -1) > 0 &&
+        sim_receive(device, &reply, sizeof(reply), fd) > 0)
+        cause = store_outputs(*fd);
+    pthread_mutex_unlock(&lock);
+    pthread_setcancelstate(cancel_state, NULL);
+    return cause ? fail(cause) : 0;
+}
+
+static int adapter_named(const char *path)
+{
+    return (int)strtol(path + strlen(SIM_DEVICE_PREFIX), NULL, 10);
+}
+
+static struct device *device_at(int fd)
+{
+    bool known = (unsigned)fd < sizeof(devices) / sizeof(devices[0]) && devices[fd].owner;
+
+    return known && devices[fd].owner == getpid() ? &devices[fd] : NULL;
+}
+
+static int open_device(const char *path)
+{
+    int connection = weft_sim_connect(path), fd;
+
+    if (connection < 0)
+        return -1;
+    call_engine(connection, (struct sim_request){.type = SIM_OPEN}, &fd);
+    if ((unsigned)fd >= sizeof(devices) / sizeof(devices[0])) {
+        close(connection);
+        close(fd);
+        return fail(EMFILE);
+    }
+    devices[fd] = (struct device){getpid(), connection, adapter_named(path)};
+    device_opened = true;
+    return fd;
+}
+
 /* Paths: the fabric's directory holds its own /dev/infiniband and /sys/class/infiniband*. */
 
 static const char *redirect(const char *path, char buffer[PATH_MAX])
@@ -81,10 +149,8 @@ int open(const char *path, int flags, ...)
     char buffer[PATH_MAX];
     mode_t mode = 0;
 
-    if (starts_with(path, SIM_DEVICE_PREFIX)) {
-        device_opened = true;
-        return weft_sim_connect(path);
-    }
+    if (starts_with(path, SIM_DEVICE_PREFIX))
+        return open_device(path);
     if ((flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE) {
         va_list arguments;
 
@@ -121,11 +187,21 @@ int access(const char *path, int mode)
     return NEXT(access)(redirect(path, buffer), mode);
 }
 
+/* Callers insist on a character device with the number that sysfs gives. */
+static void show_as_device(struct stat *status, int adapter)
+{
+    status->st_mode = S_IFCHR | 0666;
+    status->st_rdev = makedev(SIM_DEVICE_MAJOR, SIM_DEVICE_MINOR + adapter);
+}
+
 int stat(const char *path, struct stat *status)
 {
     char buffer[PATH_MAX];
+    int result = NEXT(stat)(redirect(path, buffer), status);
 
-    return NEXT(stat)(redirect(path, buffer), status);
+    if (result == 0 && starts_with(path, SIM_DEVICE_PREFIX))
+        show_as_device(status, adapter_named(path));
+    return result;
 }
 
 int __xstat(int version, const char *path, struct stat *status)
@@ -136,30 +212,27 @@ int __xstat(int version, const char *path, struct stat *status)
 
 /* Descriptors */
 
-/* The adapter that a descriptor is open on, or -1. */
-static int adapter_of(int fd)
+/* Waits for the engine to let go of the program's memory, as the kernel would. */
+int close(int fd)
 {
-    struct sockaddr_un peer = {0};
-    socklen_t length = sizeof(peer) - 1;
-    int saved_errno = errno;
-    const char *name = NULL;
+    struct device *device = device_at(fd);
+    int received;
 
-    if (getpeername(fd, (struct sockaddr *)&peer, &length) == 0 && peer.sun_family == AF_UNIX)
-        name = strstr(peer.sun_path, SIM_DEVICE_PREFIX);
-    errno = saved_errno;
-    return name ? (int)strtol(name + strlen(SIM_DEVICE_PREFIX), NULL, 10) : -1;
+    if (device) {
+        call_engine(device->socket, (struct sim_request){.type = SIM_CLOSE}, &received);
+        device->owner = 0;
+        NEXT(close)(device->socket);
+    }
+    return NEXT(close)(fd);
 }
 
-/* libibverbs insists on a character device with the number that sysfs gives. */
 int fstat(int fd, struct stat *status)
 {
+    const struct device *device = device_at(fd);
     int result = NEXT(fstat)(fd, status);
-    int adapter = result == 0 && S_ISSOCK(status->st_mode) ? adapter_of(fd) : -1;
 
-    if (adapter >= 0) {
-        status->st_mode = S_IFCHR | 0666;
-        status->st_rdev = makedev(SIM_DEVICE_MAJOR, SIM_DEVICE_MINOR + adapter);
-    }
+    if (result == 0 && device)
+        show_as_device(status, device->adapter);
     return result;
 }
 
@@ -175,38 +248,6 @@ int socket(int domain, int type, int protocol)
     if (domain == AF_NETLINK && protocol == NETLINK_RDMA)
         return fail(EPROTONOSUPPORT);
     return NEXT(socket)(domain, type, protocol);
-}
-
-static int store_outputs(int fd)
-{
-    struct sim_output output;
-
-    for (size_t at = 0; at < reply.length; at += sizeof(output) + output.length) {
-        memcpy(&output, reply.outputs + at, sizeof(output));
-        memcpy((void *)output.address, reply.outputs + at + sizeof(output), output.length);
-    }
-    if (reply.fd_address && fd < 0)
-        return EMFILE;
-    if (reply.fd_address)
-        memcpy((void *)reply.fd_address, &fd, sizeof(fd));
-    return reply.error;
-}
-
-/* Returns 0, or -1 with errno set. *fd is the descriptor that the engine sent, or -1. */
-static int call_engine(int device, struct sim_request request, int *fd)
-{
-    int cause = EIO, cancel_state;
-
-    request.pid = getpid();
-    *fd = -1;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    pthread_mutex_lock(&lock);
-    if (sim_send(device, &request, sizeof(request), -1) > 0 &&
-        sim_receive(device, &reply, sizeof(reply), fd) > 0)
-        cause = store_outputs(*fd);
-    pthread_mutex_unlock(&lock);
-    pthread_setcancelstate(cancel_state, NULL);
-    return cause ? fail(cause) : 0;
 }
 
 static const struct ib_uverbs_attr *find_attribute(const struct ib_uverbs_ioctl_hdr *header, int id)
@@ -248,27 +289,13 @@ int ioctl(int fd, unsigned long request, ...)
     void *argument = va_arg(arguments, void *);
     va_end(arguments);
 
-    if ((uint32_t)request != RDMA_VERBS_IOCTL || adapter_of(fd) < 0)
+    if ((uint32_t)request != RDMA_VERBS_IOCTL || !device_at(fd))
         return NEXT(ioctl)(fd, request, argument);
     if (!populate_registration(argument))
         return fail(EFAULT);
-    return call_engine(fd, (struct sim_request){.type = SIM_IOCTL, .address = (uintptr_t)argument},
+    return call_engine(devices[fd].socket,
+                       (struct sim_request){.type = SIM_IOCTL, .address = (uintptr_t)argument},
                        &received);
-}
-
-void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset)
-{
-    int pages;
-
-    if ((uint64_t)offset >> 48 != SIM_UAR_OFFSET >> 48 || adapter_of(fd) < 0)
-        return NEXT(mmap)(address, length, protection, flags, fd, offset);
-    if (call_engine(fd, (struct sim_request){.type = SIM_MAP_UAR}, &pages) != 0)
-        return MAP_FAILED;
-
-    void *page = NEXT(mmap)(address, length, protection, flags, pages, offset - SIM_UAR_OFFSET);
-
-    close(pages);
-    return page;
 }
 
 /* The heap. unmap.c sees every other way of giving memory back, and says why not this one. */
@@ -323,4 +350,3 @@ ALIAS(stat64, stat);
 ALIAS(__xstat64, __xstat);
 ALIAS(fstat64, fstat);
 ALIAS(__fxstat64, __fxstat);
-ALIAS(mmap64, mmap);

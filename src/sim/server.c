@@ -66,7 +66,8 @@ static void serve_device(struct watch *watch)
     struct context *context = (struct context *)watch;
     struct sim_request request;
 
-    if (recv(watch->fd, &request, sizeof(request), 0) != sizeof(request)) {
+    if (recv(watch->fd, &request, sizeof(request), 0) != sizeof(request) ||
+        request.type == SIM_CLOSE) {
         close_context(context);
         return;
     }
@@ -74,10 +75,7 @@ static void serve_device(struct watch *watch)
     struct call call = {.context = context, .address = request.address, .reply = &reply, .fd = -1};
 
     reply.error = reply.length = reply.fd_address = 0;
-    context->own_pid = context->own_pid ?: request.pid;
-    if (request.pid != context->own_pid) {
-        reply.error = EACCES; /* inherited through fork */
-    } else if (request.type == SIM_HEAP_CUT) {
+    if (request.type == SIM_HEAP_CUT) {
         unmap_range(context->pid, request.address, request.length);
     } else if (request.type == SIM_IOCTL) {
         uint64_t deadline = NEVER;
@@ -89,7 +87,7 @@ static void serve_device(struct watch *watch)
         reply.error = uverbs_ioctl(&call);
     }
     sim_send(watch->fd, &reply, offsetof(struct sim_reply, outputs) + reply.length,
-             request.type == SIM_MAP_UAR ? fabric.uar_file : call.fd);
+             request.type == SIM_OPEN ? fabric.uar_file : call.fd);
     if (call.fd >= 0)
         close(call.fd);
     last_work = fabric.now;

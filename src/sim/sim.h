@@ -79,7 +79,6 @@ struct context {
     struct watch process; /* a pidfd */
     unsigned adapter;
     pid_t pid;
-    pid_t own_pid; /* as the process sees it, from its PID namespace */
     bool devx;
     bool dead;
     int async_pipe;

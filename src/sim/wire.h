@@ -1,4 +1,4 @@
-/* What passes between the preloaded library and the engine. An open device is a socket. */
+/* What passes between the preloaded library and the engine.  */
 #ifndef WEFT_SIM_WIRE_H
 #define WEFT_SIM_WIRE_H
 
@@ -9,9 +9,6 @@
 
 #define SIM_DEVICE_PREFIX "/dev/infiniband/uverbs"
 
-/* Marks the mmap offsets of doorbell pages, so that other mappings cost the hook nothing. */
-#define SIM_UAR_OFFSET ((uint64_t)0x5157 << 48)
-
 enum {
     SIM_DEVICE_MAJOR = 231,
     SIM_DEVICE_MINOR = 192,
@@ -19,14 +16,14 @@ enum {
 };
 
 enum sim_request_type {
+    SIM_OPEN, /* answered with the file that holds all doorbell pages */
+    SIM_CLOSE,
     SIM_IOCTL,    /* address: the ioctl's argument */
-    SIM_MAP_UAR,  /* answered with the file that holds all doorbell pages */
     SIM_HEAP_CUT, /* address, length: what the heap has given back */
 };
 
 struct sim_request {
-    uint32_t type;
-    int32_t pid;
+    uint64_t type;
     uint64_t address;
     uint64_t length;
 };
