@@ -9,6 +9,8 @@ check_LTLIBRARIES += test/gtest/libcommon.la
 test_gtest_libcommon_la_CPPFLAGS = $(gtest_cppflags)
 test_gtest_libcommon_la_SOURCES = \
 	test/gtest/common/main.cc \
+	test/gtest/common/network.cc \
+	test/gtest/common/network.h \
 	test/gtest/common/test.cc \
 	test/gtest/common/test.h \
 	test/gtest/common/transports.cc \

@@ -6,7 +6,7 @@
 
 #include <errno.h>
 #include <linux/filter.h>
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 #include <stdlib.h>
 
 #ifndef TCP_RTO_MAX_MS
@@ -293,7 +293,7 @@ void tcp_disconnect(struct uct_link *super, ucs_status_t status)
 /* The peer's kernel answers even while the peer is stopped, so silence means a cut or a crash. */
 static bool is_cut(struct tcp_link *link, uint64_t period)
 {
-    struct tcp_info info;
+    struct tcp_info info = {0};
     socklen_t length = sizeof(info);
 
     if (getsockopt(link->watch.fd, IPPROTO_TCP, TCP_INFO, &info, &length) != 0)
@@ -301,8 +301,9 @@ static bool is_cut(struct tcp_link *link, uint64_t period)
 
     const uint32_t silent_ms = MIN(info.tcpi_last_ack_recv, info.tcpi_last_data_recv);
     const uint64_t silence = silent_ms * UCS_MILLISECOND;
-    /* With nothing in flight, bytes that cannot even leave count as probes. */
-    const bool unanswered = info.tcpi_unacked && info.tcpi_last_data_sent <= silent_ms;
+    /* A full peer may drop bytes and yet answer each of our ever rarer retransmissions. */
+    const bool unanswered =
+        info.tcpi_unacked && (info.tcpi_snd_wnd || info.tcpi_last_data_sent <= silent_ms);
 
     link->suspicion = unanswered && silence >= period ? link->suspicion + 1 : 0;
     return silence >= (CHECKS - 2) * period &&

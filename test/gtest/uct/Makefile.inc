@@ -6,8 +6,10 @@ check_PROGRAMS += test/gtest/gtest_uct
 test_gtest_gtest_uct_CPPFLAGS = $(gtest_cppflags)
 test_gtest_gtest_uct_LDADD = $(gtest_ldadd) libweft_uct.la libweft_ucs.la
 test_gtest_gtest_uct_SOURCES = \
+	test/gtest/ucs/support.cc \
 	test/gtest/uct/host.cc \
 	test/gtest/uct/host.h \
 	test/gtest/uct/internal.h \
+	test/gtest/uct/tcp.cc \
 	test/gtest/uct/transport.cc
 endif

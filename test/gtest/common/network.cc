@@ -1,0 +1,63 @@
+#include "common/network.h"
+
+#include <fstream>
+#include <sched.h>
+#include <unistd.h>
+
+void shell(const std::string &commands)
+{
+    std::string script = "set -e; PATH=$PATH:/usr/sbin:/sbin; " + commands;
+    require(system(script.c_str()) == 0, "'" + commands + "'");
+}
+
+// A user who is not root becomes root in a user namespace first.
+static bool leave_network()
+{
+    uid_t user = geteuid();
+    if (unshare(CLONE_NEWNET) == 0)
+        return true;
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0)
+        return false;
+    std::ofstream map("/proc/self/uid_map");
+    return bool(map << "0 " + std::to_string(user) + " 1" << std::flush);
+}
+
+static void run_host(const NetworkHost &host, const Channel &other)
+{
+    shell("ip link set lo up; ip link set wire up; " + host.setup);
+    other.tell();
+    other.listen();
+    spin_until(
+        [] { return system("PATH=$PATH:/sbin; ip link show wire | grep -q 'state UP'") == 0; },
+        "the wire to come up");
+    setenv("UCX_NET_DEVICES", "all", 1);
+    host.body(other);
+    // Neither takes its end of the wire away early.
+    other.tell();
+    other.listen();
+}
+
+void NetworkTest::SetUp()
+{
+    if (!Child([](const Channel &) { _exit(!leave_network()); }).succeeded())
+        GTEST_SKIP() << "this user cannot make network namespaces";
+}
+
+void NetworkTest::two_hosts(const NetworkHost &first, const NetworkHost &second)
+{
+    Child outer([&](const Channel &) {
+        require(leave_network(), "a network namespace");
+        Child inner([&](const Channel &parent) {
+            require(leave_network(), "a second network namespace");
+            parent.tell();
+            parent.listen();
+            run_host(second, parent);
+        });
+        inner.listen();
+        shell("ip link add name wire type veth peer name wire netns " + std::to_string(inner.pid));
+        inner.tell();
+        run_host(first, inner);
+        EXPECT_TRUE(inner.succeeded());
+    });
+    EXPECT_TRUE(outer.succeeded());
+}
