@@ -46,5 +46,6 @@ include test/Makefile.inc
 include test/gtest/Makefile.inc
 include test/gtest/uct/Makefile.inc
 include test/gtest/dgram/Makefile.inc
+include test/dgram/Makefile.inc
 include test/vfs/Makefile.inc
 include test/fuzz/Makefile.inc

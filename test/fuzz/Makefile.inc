@@ -11,6 +11,10 @@ test_fuzz_tcp_stream_LDADD = $(fuzz_ldadd)
 test_fuzz_tcp_address_SOURCES = test/fuzz/tcp_address.c $(fuzz_driver)
 test_fuzz_tcp_address_LDADD = $(fuzz_ldadd)
 
+FUZZERS += test/fuzz/dgram
+test_fuzz_dgram_SOURCES = test/fuzz/dgram.c test/gtest/dgram/node.c $(fuzz_driver)
+test_fuzz_dgram_LDADD = $(fuzz_ldadd)
+
 check_PROGRAMS += $(FUZZERS)
 TESTS += $(FUZZERS)
 EXTRA_DIST += test/fuzz/run.sh

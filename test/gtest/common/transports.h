@@ -22,6 +22,9 @@ struct Transport {
 // count only where WEFT_TEST_ADAPTER is set.
 std::vector<Transport> transports(unsigned with = 0, unsigned without = 0);
 void list_transports();
+// Called before a context is made. Where WEFT_TEST_DEVICES lists two adapters, the rows that need
+// one take them in turns, so that their traffic crosses the wire between them.
+void take_next_device();
 std::string transport_name(const testing::TestParamInfo<Transport> &info);
 void PrintTo(const Transport &transport, std::ostream *out);
 

@@ -8,4 +8,6 @@ test_gtest_gtest_dgram_SOURCES = \
 	test/gtest/dgram/node.c \
 	test/gtest/dgram/node.h \
 	test/gtest/dgram/simulation.cc
+
+test_gtest_gtest_uct_SOURCES += test/gtest/dgram/drivers.cc
 endif

@@ -171,6 +171,7 @@ Options &Options::wakeup()
 
 Node::Node(const Options &options, const ucp_config_t *config) : owns_context(true)
 {
+    take_next_device();
     require_ok(ucp_init(&options.context, config, &context), "ucp_init");
     create_worker(options);
 }

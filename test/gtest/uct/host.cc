@@ -106,6 +106,7 @@ static uct_device *choose(ucs_list *devices, const std::string &transport)
 Host::Host(const std::string &transport) : uct_host(), settings(), events(), devices()
 {
     static const std::vector<uct_handler *> table(UCT_TYPES, ::on_message);
+    take_next_device();
     ucs_list_init(&devices);
     require(ucs_config_read(&settings, nullptr, nullptr) == UCS_OK, "the settings");
     require(uct_devices_find(&settings, 2, nullptr, &devices) == UCS_OK, "the devices");

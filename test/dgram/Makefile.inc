@@ -1,0 +1,24 @@
+# Neither of these targets is part of `make check`; docs/datagrams.md describes them.
+EXTRA_DIST += \
+	test/dgram/compare.sh \
+	test/dgram/gso.c \
+	test/dgram/pair.h \
+	test/dgram/rxd.c \
+	test/softroce/boot.sh \
+	test/softroce/guest.sh \
+	test/softroce/suites.tap
+CLEANFILES += test/dgram/gso test/dgram/rxd
+
+compare-udp: all
+	$(MKDIR_P) test/dgram
+	$(CC) $(CFLAGS) -D_GNU_SOURCE -o test/dgram/gso $(srcdir)/test/dgram/gso.c
+	$(CC) $(CFLAGS) -D_GNU_SOURCE -o test/dgram/rxd $(srcdir)/test/dgram/rxd.c \
+	    $${FABRIC_FLAGS-} -lfabric
+	$(srcdir)/test/dgram/compare.sh
+
+# The guest is too slow for compiling, and cannot write here.
+check-softroce: all test/gtest/gtest_uct test/gtest/gtest_ucp
+	$(MKDIR_P) softroce
+	mpicc.openmpi -O2 -D_GNU_SOURCE -pthread -o softroce/mpi_test \
+	    $(filter-out %/shmem.c,$(wildcard $(srcdir)/test/mpi/*.c))
+	$(srcdir)/test/softroce/boot.sh $(abs_srcdir)/test/softroce/suites.tap
