@@ -4,6 +4,13 @@ libweft_uct_la_SOURCES = \
 	src/uct/devices.h \
 	src/uct/ip.c \
 	src/uct/ip.h \
+	src/uct/self.c \
+	src/uct/shm/connect.c \
+	src/uct/shm/copy.c \
+	src/uct/shm/ring.c \
+	src/uct/shm/segment.h \
+	src/uct/shm/shm.c \
+	src/uct/shm/shm.h \
 	src/uct/tcp/connect.c \
 	src/uct/tcp/iface.c \
 	src/uct/tcp/link.c \

@@ -177,15 +177,8 @@ static void probe_rdma(struct uct_probe *probe)
 }
 
 static void (*const probes[])(struct uct_probe *probe) = {
-    probe_rdma,
-    uct_tcp_probe,
-    uct_udp_probe,
+    uct_self_probe, uct_shm_probe, probe_rdma, uct_tcp_probe, uct_udp_probe,
 };
-
-static struct uct_device *device_of(struct ucs_list *node)
-{
-    return ucs_container_of(node, struct uct_device, list);
-}
 
 static bool is_outdone(const struct search *search, const struct ucs_list *better,
                        const struct uct_device *device)
@@ -195,8 +188,8 @@ static bool is_outdone(const struct search *search, const struct ucs_list *bette
     if (search->named & 1U << id || search->allowed == 1U << id)
         return false;
     ucs_list_for_each (node, better)
-        if (outdone_by[id] & 1U << device_of(node)->transport->id &&
-            strcmp(device_of(node)->name, device->name) == 0)
+        if (outdone_by[id] & 1U << uct_device_of(node)->transport->id &&
+            strcmp(uct_device_of(node)->name, device->name) == 0)
             return true;
     return false;
 }
@@ -210,7 +203,7 @@ static void rank_devices(struct search *search, struct ucs_list *devices)
         const unsigned id = swapped ? UCT_RC_MLX5 + UCT_DC_MLX5 - rank : rank;
 
         ucs_list_for_each (node, &search->found) {
-            struct uct_device *device = device_of(node);
+            struct uct_device *device = uct_device_of(node);
 
             if (device->transport->id != id)
                 continue;
@@ -261,7 +254,7 @@ ucs_status_t uct_devices_find(const struct ucs_config *config, size_t expected_p
         probes[i](&search.probe);
     rank_devices(&search, devices);
     ucs_list_for_each (node, devices)
-        has_network |= !uct_is_local(device_of(node)->transport->id);
+        has_network |= !uct_is_local(uct_device_of(node)->transport->id);
 
     if (search.allowed & ~(ONLY(SELF) | ONLY(SHM)) && find_missing_device(&search, missing)) {
         /* One list often serves hosts that differ, so a partial match is enough to go on. */
@@ -284,6 +277,6 @@ ucs_status_t uct_devices_find(const struct ucs_config *config, size_t expected_p
 void uct_devices_release(struct ucs_list *devices)
 {
     ucs_list_for_each (node, devices)
-        device_of(node)->transport->release(device_of(node));
+        uct_device_of(node)->transport->release(uct_device_of(node));
     ucs_list_init(devices);
 }

@@ -12,6 +12,11 @@ static inline bool uct_is_local(enum uct_transport_id id)
     return id == UCT_SELF || id == UCT_SHM;
 }
 
+static inline struct uct_device *uct_device_of(struct ucs_list *node)
+{
+    return ucs_container_of(node, struct uct_device, list);
+}
+
 /*
  * Appends the usable devices to `devices`, the preferred one first, and writes a line to `notes`,
  * if given, for each that is left out. Having none is an error, and is logged.

@@ -119,6 +119,12 @@ struct uct_host {
      * between polls; a link that fails meanwhile is reported after its messages, as always.
      */
     bool paused;
+    /*
+     * A hint: the message types, as bits, that arm must wake for. The background thread cares for
+     * few, and for a sender that has no room; 0 means that the application is polling.
+     */
+    uint32_t wake_types;
+    bool may_sleep; /* the application may arm; if not, a wake-up may be a millisecond late */
 
     /*
      * A peer has dialled. With UCS_OK the link is the host's, is ready, and has its owner and its
@@ -227,8 +233,8 @@ struct uct_transport {
      */
     bool (*rma)(struct uct_link *link, const struct uct_rma *rma);
     /*
-     * UCS_OK if every rma posted so far is done at the peer and every message would reach it even
-     * if we exited now. Otherwise UCS_INPROGRESS and a completion when that is so, or
+     * UCS_OK if every put without a completion is done at the peer and every message would reach it
+     * even if we exited now. Otherwise UCS_INPROGRESS and a completion when that is so, or
      * UCS_ERR_NO_RESOURCE for "not now". NULL if it always holds.
      */
     ucs_status_t (*flush)(struct uct_link *link, struct uct_completion *completion);

@@ -1,0 +1,357 @@
+/* Endpoints and peers: making them, finding them, describing them and freeing them. */
+#include "ucp/core.h"
+
+#include <stdlib.h>
+
+struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
+                              const struct ucp_address *address)
+{
+    struct ucp_peer *peer;
+
+    HASH_FIND(hh, worker->peers, &uid, sizeof(uid), peer);
+    if (!peer) {
+        peer = calloc(1, sizeof(*peer));
+        if (!peer)
+            return NULL;
+        peer->uid = uid;
+        ucs_list_init(&peer->endpoints);
+        HASH_ADD(hh, worker->peers, uid, sizeof(uid), peer);
+        if (!peer->hh.tbl) {
+            free(peer);
+            return NULL;
+        }
+    }
+    if (address && !peer->address) {
+        peer->address = malloc(address->length);
+        if (!peer->address) {
+            ucp_peer_put(worker, peer);
+            return NULL;
+        }
+        memcpy(peer->address, address, address->length);
+    }
+    return peer;
+}
+
+/* The count of pairs outlives the endpoints, because the peer's own count does. */
+void ucp_peer_put(struct ucp_worker *worker, struct ucp_peer *peer)
+{
+    if (!ucs_list_empty(&peer->endpoints))
+        return;
+    free(peer->address);
+    peer->address = NULL;
+    if (peer->next_pair)
+        return;
+    HASH_DEL(worker->peers, peer);
+    free(peer);
+}
+
+void ucp_ep_set_peer(struct ucp_ep *ep, struct ucp_peer *peer)
+{
+    struct ucp_peer *previous = ep->peer;
+
+    ucs_list_remove(&ep->in_peer);
+    if (ep->flags & UCP_EP_CLAIMED)
+        ucs_list_append(&peer->endpoints, &ep->in_peer);
+    else
+        ucs_list_prepend(&peer->endpoints, &ep->in_peer);
+    ep->peer = peer;
+    if (previous)
+        ucp_peer_put(ep->worker, previous);
+}
+
+struct ucp_ep *ucp_ep_new(struct ucp_worker *worker, struct ucp_peer *peer, uint32_t pair)
+{
+    struct ucp_ep *ep = peer ? malloc(sizeof(*ep)) : NULL;
+
+    if (!ep) {
+        if (peer)
+            ucp_peer_put(worker, peer);
+        return NULL;
+    }
+    *ep = (struct ucp_ep){
+        .worker = worker, .transport = UCT_TRANSPORTS, .fence = worker->fence, .pair = pair};
+
+    struct ucs_list *const lists[] = {&ep->sends,        &ep->replies, &ep->ordered,
+                                      &ep->others,       &ep->in_peer, &ep->in_blocked,
+                                      &ep->in_attention, &ep->in_dirty};
+
+    for (size_t i = 0; i < ucs_count_of(lists); i++)
+        ucs_list_init(lists[i]);
+    ucp_ep_set_peer(ep, peer);
+    worker->record->endpoints++;
+    worker->record->endpoints_created++;
+    return ep;
+}
+
+static const char *name_of(const struct ucp_ep *ep, char name[UCP_ENTITY_NAME_MAX])
+{
+    if (ep->name)
+        snprintf(name, UCP_ENTITY_NAME_MAX, "%s", ep->name);
+    else
+        snprintf(name, UCP_ENTITY_NAME_MAX, "%08x-%x", (uint32_t)ep->peer->uid, ep->pair);
+    return name;
+}
+
+bool ucp_ep_publish(struct ucp_ep *ep)
+{
+    char name[UCP_ENTITY_NAME_MAX];
+
+    if (ep->record)
+        return true;
+    ep->record = ucs_publish(&ucp_ep_schema, ep->worker->record, "%s", name_of(ep, name));
+    ucp_ep_describe(ep);
+    return ep->record;
+}
+
+void ucp_ep_expose(struct ucp_ep *ep)
+{
+    if (!(ep->flags & (UCP_EP_EXPOSED | UCP_EP_CLOSED)))
+        ep->references++;
+    ep->flags |= UCP_EP_EXPOSED;
+}
+
+void ucp_ep_free(struct ucp_ep *ep)
+{
+    ucp_ep_add_to_totals(ep);
+    ep->worker->record->endpoints--;
+    ucs_list_remove(&ep->in_attention);
+    ucs_list_remove(&ep->in_dirty);
+    ucs_list_remove(&ep->in_peer);
+    ucp_peer_put(ep->worker, ep->peer);
+    ucp_stream_free(ep);
+    ucp_handshake_free(ep->handshake);
+    ucs_unpublish(ep->record);
+    free(ep->assembly);
+    free(ep->name);
+    free(ep);
+}
+
+/* Bytes of a stream wait for the endpoint that the application has yet to create. */
+void ucp_ep_put(struct ucp_ep *ep)
+{
+    if (--ep->references == 0 && ep->flags & UCP_EP_ENDED &&
+        (ep->flags & UCP_EP_CLOSED || !ucp_stream_has_data(ep)))
+        ucp_ep_free(ep);
+}
+
+void ucp_worker_each_ep(struct ucp_worker *worker, void (*visit)(struct ucp_ep *ep))
+{
+    struct ucp_peer *peer, *next;
+
+    HASH_ITER (hh, worker->peers, peer, next)
+        ucs_list_for_each (node, &peer->endpoints)
+            visit(ucs_container_of(node, struct ucp_ep, in_peer));
+}
+
+const char *ucp_ep_peer_name(const struct ucp_ep *ep, char name[UCP_PEER_NAME_MAX])
+{
+    if (ep->peer->address)
+        return ucp_address_name(ep->peer->address, name);
+    return ep->handshake ? ucp_handshake_peer_name(ep->handshake, name) : "a peer";
+}
+
+/* The endpoint that the peer's dialling has already made for this pair, if it is still of use. */
+static struct ucp_ep *find_unclaimed(const struct ucp_peer *peer, uint32_t pair)
+{
+    ucs_list_for_each (node, &peer->endpoints) {
+        struct ucp_ep *ep = ucs_container_of(node, struct ucp_ep, in_peer);
+
+        if (ep->flags & UCP_EP_CLAIMED)
+            break;
+        if (ep->pair == pair && !(ep->flags & UCP_EP_CLOSED) &&
+            ((ep->status == UCS_OK && !(ep->flags & UCP_EP_SAID_BYE)) || ucp_stream_has_data(ep)))
+            return ep;
+    }
+    return NULL;
+}
+
+static ucs_status_t create_by_address(struct ucp_worker *worker, const struct ucp_address *address,
+                                      unsigned flags, struct ucp_ep **result)
+{
+    const char *fault = ucp_address_fault(address, SIZE_MAX);
+
+    if (fault)
+        return ucs_fail(UCS_ERR_INVALID_ADDR, "cannot create an endpoint: the address %s.", fault);
+
+    const ucs_status_t status = ucp_address_check_reach(worker, address);
+
+    if (status != UCS_OK)
+        return status;
+
+    struct ucp_peer *peer = ucp_peer_get(worker, address->uid, address);
+
+    if (!peer)
+        return UCS_ERR_NO_MEMORY;
+
+    struct ucp_ep *ep = find_unclaimed(peer, peer->next_pair);
+
+    if (!ep && !(ep = ucp_ep_new(worker, peer, peer->next_pair)))
+        return UCS_ERR_NO_MEMORY;
+    peer->next_pair++;
+    if (flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK && address->uid == worker->host.uid)
+        ep->flags |= UCP_EP_CROSSED;
+    *result = ep;
+    return UCS_OK;
+}
+
+static ucs_status_t create(struct ucp_worker *worker, const ucp_ep_params_t *params,
+                           struct ucp_ep **result)
+{
+    const unsigned flags = UCP_FIELD(params, UCP_EP_PARAM_FIELD_FLAGS, flags, 0);
+
+    if (params->field_mask & UCP_EP_PARAM_FIELD_CONN_REQUEST)
+        return ucp_handshake_answer(worker, params->conn_request, result);
+    if (params->field_mask & UCP_EP_PARAM_FIELD_SOCK_ADDR &&
+        flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER)
+        return ucp_handshake_dial(worker, params, result);
+    if (params->field_mask & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)
+        return create_by_address(worker, params->address, flags, result);
+    return ucs_fail(
+        UCS_ERR_INVALID_PARAM,
+        "cannot create an endpoint: give a worker's address, a connection request, or a "
+        "socket address with UCP_EP_PARAMS_FLAGS_CLIENT_SERVER");
+}
+
+static void apply_params(struct ucp_ep *ep, const ucp_ep_params_t *params)
+{
+    const char *name = UCP_FIELD(params, UCP_EP_PARAM_FIELD_NAME, name, NULL);
+
+    if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER)
+        ep->on_error = params->err_handler;
+    if (params->field_mask & UCP_EP_PARAM_FIELD_USER_DATA)
+        ep->user_data = params->user_data;
+    if (name) {
+        free(ep->name);
+        ep->name = strndup(name, UCP_ENTITY_NAME_MAX - 1);
+    }
+}
+
+ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, ucp_ep_h *result)
+{
+    struct ucp_ep *ep = NULL;
+
+    ucp_worker_enter(worker);
+
+    const ucs_status_t status = create(worker, params, &ep);
+
+    if (status == UCS_OK) {
+        ep->flags |= UCP_EP_CLAIMED;
+        if (UCP_FIELD(params, UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, err_mode,
+                      UCP_ERR_HANDLING_MODE_NONE) != UCP_ERR_HANDLING_MODE_NONE)
+            ep->flags |= UCP_EP_PEER_ERRORS;
+        apply_params(ep, params);
+        ucp_ep_set_peer(ep, ep->peer);
+        ucp_ep_expose(ep);
+        ucp_stream_update(ep);
+        if (ep->flags & UCP_EP_ENDED)
+            ucp_ep_report_failure(ep);
+        *result = ep;
+    }
+    ucp_worker_leave(worker);
+    return status;
+}
+
+ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
+{
+    if (params->field_mask & (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR |
+                              UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE))
+        return UCS_STATUS_PTR(
+            ucs_fail(UCS_ERR_INVALID_PARAM, "an endpoint's peer and error mode cannot be changed"));
+    ucp_worker_enter(ep->worker);
+    apply_params(ep, params);
+    ucp_worker_leave(ep->worker);
+    return NULL;
+}
+
+/* Those of its links, or else the one that it will dial first. */
+static unsigned list_ifaces(const struct ucp_ep *ep, const struct uct_iface *ifaces[UCP_LINKS_MAX])
+{
+    const struct ucp_worker *worker = ep->worker;
+    struct uct_link *links[UCP_LINKS_MAX];
+    struct ucp_remote_iface remote;
+    unsigned count = 0;
+
+    for (unsigned i = 0, total = ucp_ep_links(ep, links); i < total; i++)
+        if (links[i] != ep->spare)
+            ifaces[count++] = links[i]->iface;
+    if (!count && ep->peer->address) {
+        const unsigned first = ucp_address_choose(worker, ep->peer->address, 0, &remote);
+
+        if (first < worker->iface_count)
+            ifaces[count++] = worker->ifaces[first];
+    }
+    return count;
+}
+
+static void query_transports(const struct ucp_ep *ep, ucp_transports_t *transports)
+{
+    const struct uct_iface *ifaces[UCP_LINKS_MAX];
+    const unsigned count = list_ifaces(ep, ifaces);
+
+    transports->num_entries = MIN(transports->num_entries, count);
+    for (unsigned i = 0; i < transports->num_entries; i++) {
+        const ucp_transport_entry_t entry = {uct_transport_names[ifaces[i]->transport->id],
+                                             ifaces[i]->device->name};
+
+        memcpy((char *)transports->entries + i * transports->entry_size, &entry,
+               MIN(sizeof(entry), transports->entry_size));
+    }
+}
+
+ucs_status_t ucp_ep_query(ucp_ep_h ep, ucp_ep_attr_t *attr)
+{
+    if (attr->field_mask & (UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR) &&
+        !ep->handshake)
+        return UCS_ERR_NOT_CONNECTED;
+    ucp_worker_enter(ep->worker);
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_NAME)
+        name_of(ep, attr->name);
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS)
+        query_transports(ep, &attr->transports);
+    if (attr->field_mask & UCP_EP_ATTR_FIELD_USER_DATA)
+        attr->user_data = ep->user_data;
+    if (ep->handshake)
+        ucp_handshake_query(ep->handshake, attr);
+    ucp_worker_leave(ep->worker);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_ep_evaluate_perf(ucp_ep_h ep, const ucp_ep_evaluate_perf_param_t *param,
+                                  ucp_ep_evaluate_perf_attr_t *attr)
+{
+    const struct uct_iface *ifaces[UCP_LINKS_MAX];
+    double latency = 10e-6, bandwidth = 0;
+
+    if (!(attr->field_mask & UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME) ||
+        !(param->field_mask & UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE))
+        return UCS_ERR_INVALID_PARAM;
+    ucp_worker_enter(ep->worker);
+    for (unsigned i = list_ifaces(ep, ifaces); i-- > 0;) {
+        latency = ifaces[i]->latency;
+        bandwidth += ifaces[i]->bandwidth;
+    }
+    ucp_worker_leave(ep->worker);
+    attr->estimated_time =
+        latency + (double)param->message_size / (bandwidth > 0 ? bandwidth : 1e9);
+    return UCS_OK;
+}
+
+void ucp_ep_print_info(ucp_ep_h ep, FILE *stream)
+{
+    const struct uct_iface *ifaces[UCP_LINKS_MAX];
+    char name[UCP_ENTITY_NAME_MAX], peer[UCP_PEER_NAME_MAX];
+
+    ucp_worker_enter(ep->worker);
+    fprintf(stream, "#\n# UCP endpoint %s\n#\n#   peer: %s\n#   status: %s\n", name_of(ep, name),
+            ucp_ep_peer_name(ep, peer), ucs_status_string(ep->status));
+    for (unsigned i = 0, count = list_ifaces(ep, ifaces); i < count; i++)
+        fprintf(stream, "#   %s: %s/%s\n", i ? "bulk transport" : "transport",
+                uct_transport_names[ifaces[i]->transport->id], ifaces[i]->device->name);
+    if (ucp_ep_is_ready(ep)) {
+        fprintf(stream, "#   longest single message: %zu\n", ep->link->max_message);
+        if (ep->link->transport->describe)
+            ep->link->transport->describe(ep->link, stream);
+    }
+    fputs("#\n", stream);
+    ucp_worker_leave(ep->worker);
+}

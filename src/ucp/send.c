@@ -1,0 +1,271 @@
+/* An endpoint's queues, and the steps that turn a request into messages. */
+#include "ucp/core.h"
+
+#include <stdlib.h>
+
+#define ZERO_COPY_MAX ((size_t)1 << 30)
+
+/* A long message that is arriving. */
+struct ucp_assembly {
+    unsigned type;
+    uint64_t word;
+    size_t length, filled;
+    _Alignas(16) char bytes[];
+};
+
+static bool is_idle(const struct ucp_ep *ep)
+{
+    return ucs_list_empty(&ep->sends) && ucs_list_empty(&ep->replies);
+}
+
+static bool can_send(const struct ucp_ep *ep)
+{
+    return ucp_ep_is_ready(ep) && ep->status == UCS_OK;
+}
+
+void ucp_ep_update_limit(struct ucp_ep *ep)
+{
+    const uint64_t threshold = ep->worker->context->config.rendezvous_threshold;
+
+    ep->eager_limit = can_send(ep) && is_idle(ep) ? MIN(threshold, ep->link->max_message + 1) : 0;
+    if (can_send(ep) && !is_idle(ep)) {
+        ucs_list_enlist(&ep->worker->blocked, &ep->in_blocked);
+        ep->worker->has_chores = true;
+    } else {
+        ucs_list_detach(&ep->in_blocked);
+    }
+}
+
+static bool try_step(struct ucp_request *request)
+{
+    /* Packing a generic datatype runs the application's code. */
+    if (request->worker->background && request->data.kind == UCP_DATATYPE_GENERIC)
+        return false;
+    return request->step(request);
+}
+
+/* Returns whether the queue is now empty. */
+static bool pump(struct ucp_ep *ep, struct ucs_list *queue, unsigned *count)
+{
+    while (!ucs_list_empty(queue) && can_send(ep)) {
+        struct ucp_request *request = ucp_request_queued(queue->next);
+        const size_t offset = request->data.offset;
+
+        if (!try_step(request)) {
+            *count += request->data.offset != offset;
+            return false;
+        }
+        ++*count;
+        ucs_list_detach(&request->queue);
+        ucp_request_drop_hold(request, UCS_OK);
+    }
+    return true;
+}
+
+static unsigned pump_ep(struct ucp_ep *ep)
+{
+    unsigned count = 0;
+
+    if (pump(ep, &ep->replies, &count))
+        pump(ep, &ep->sends, &count);
+    ucp_ep_update_limit(ep);
+    return count;
+}
+
+void ucp_ep_enqueue(struct ucp_ep *ep, struct ucs_list *queue, struct ucp_request *request,
+                    ucp_step *step)
+{
+    request->step = step;
+    if (ep->flags & UCP_EP_ENDED)
+        return ucp_request_note(request, ep->status);
+    /* An application that only posts must not queue without end. */
+    if (queue == &ep->sends && !is_idle(ep) && !ep->worker->polling) {
+        ep->worker->polling = true;
+        pump_ep(ep);
+        ucp_regions_release(ep->worker);
+        ep->worker->polling = false;
+    }
+    if (can_send(ep) && ucs_list_empty(queue) && ucs_list_empty(&ep->replies)) {
+        if (try_step(request))
+            return;
+        ep->record->stalls++;
+    }
+    ucs_duty_urge(&ep->worker->duty);
+    request->holds++;
+    ucs_list_append(queue, &request->queue);
+    ucp_ep_mark_dirty(ep);
+    ucp_ep_update_limit(ep);
+}
+
+unsigned ucp_worker_pump(struct ucp_worker *worker)
+{
+    struct ucs_list round;
+    unsigned count = 0;
+
+    ucs_list_init(&round);
+    ucs_list_splice(&round, &worker->blocked);
+    while (!ucs_list_empty(&round)) {
+        struct ucp_ep *ep = ucs_container_of(round.next, struct ucp_ep, in_blocked);
+
+        ucs_list_detach(&ep->in_blocked);
+        count += pump_ep(ep);
+    }
+    return count;
+}
+
+void ucp_ep_tell(struct ucp_ep *ep, unsigned type, uint64_t word, const void *payload,
+                 size_t length)
+{
+    if (ep->status != UCS_OK || (ucp_ep_is_ready(ep) && ucs_list_empty(&ep->replies) &&
+                                 ucp_link_send(ep->link, type, word, payload, length)))
+        return;
+
+    struct ucp_request *request = ucp_request_internal(ep, 0);
+
+    if (!request)
+        return;
+    request->type = type;
+    request->word = word;
+    if (length && length <= sizeof(request->bytes))
+        payload = memcpy(request->bytes, payload, length);
+    ucp_data_init_plain(&request->data, payload, length);
+    ucp_ep_enqueue(ep, &ep->replies, request, ucp_send_message);
+    ucp_request_drop_hold(request, UCS_OK);
+}
+
+void ucp_ep_tell_done(struct ucp_ep *ep, uint64_t id, ucs_status_t status)
+{
+    ucp_ep_tell(ep, UCP_MSG_DONE, id, &status, status == UCS_OK ? 0 : sizeof(status));
+}
+
+void ucp_on_done(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                 size_t length)
+{
+    struct ucp_request *request = ucp_request_find(link->owner, word);
+    const int8_t status = length ? *(const int8_t *)data : UCS_OK;
+
+    /* Only the data itself can tell a receive that it has succeeded. */
+    if (!request || status > UCS_OK || status < UCS_ERR_LAST ||
+        request->flags & UCP_REQUEST_PLACING ||
+        (status == UCS_OK && request->flags & UCP_REQUEST_WANTS_DATA))
+        return ucp_ep_reject_message(link->owner, type);
+    ucp_request_answer(request, (ucs_status_t)status);
+}
+
+static bool pack_failed(struct ucp_request *request)
+{
+    ucp_ep_fail(request->ep, UCS_ERR_IO_ERROR,
+                "a generic datatype packed fewer bytes than its size");
+    ucp_request_note(request, UCS_ERR_IO_ERROR);
+    return true;
+}
+
+/* Sends what is left of the prefix and then data, as much as one message holds. */
+static bool send_packed(struct ucp_request *request, bool whole)
+{
+    struct uct_link *link = request->ep->link;
+    struct ucp_data *data = &request->data;
+    const size_t length = MIN(link->max_message, request->prefix_length + ucp_data_left(data));
+    size_t filled = MIN(request->prefix_length, length), packed = 1;
+    char *room = link->transport->reserve(link, length);
+
+    if (!room)
+        return false;
+    if (filled) {
+        ucs_copy(room, request->prefix, filled);
+        request->prefix = (const char *)request->prefix + filled;
+        request->prefix_length -= filled;
+    }
+    /* A generic datatype may stop short, at the end of an element. */
+    for (; filled < length && packed; filled += packed)
+        packed = ucp_data_pack(data, room + filled, length - filled);
+    if (filled < length && (whole || !filled))
+        return pack_failed(request);
+    link->transport->commit(link, request->type, request->word, filled);
+    return true;
+}
+
+static bool send_part(struct ucp_request *request, bool whole)
+{
+    struct uct_link *link = request->ep->link;
+    struct ucp_data *data = &request->data;
+    size_t length = ucp_data_left(data);
+
+    if (request->prefix_length || data->kind != UCP_DATATYPE_CONTIG)
+        return send_packed(request, whole);
+
+    const char *next = length ? data->buffer + data->offset : NULL;
+
+    if (request->flags & UCP_REQUEST_ZERO_COPY && link->transport->send_zc &&
+        length > link->max_message) {
+        length = MIN(length, ZERO_COPY_MAX);
+        if (!link->transport->send_zc(link, request->type, request->word, next, length,
+                                      &request->completion))
+            return false;
+        request->holds++;
+    } else {
+        length = MIN(length, link->max_message);
+        if (!ucp_link_send(link, request->type, request->word, next, length))
+            return false;
+    }
+    data->offset += length;
+    return true;
+}
+
+bool ucp_send_parts(struct ucp_request *request)
+{
+    while (request->result == UCS_OK && (request->prefix_length || ucp_data_left(&request->data)))
+        if (!send_part(request, false))
+            return false;
+    return true;
+}
+
+bool ucp_send_message(struct ucp_request *request)
+{
+    struct uct_link *link = request->ep->link;
+    const struct ucp_long whole = {request->type, request->prefix_length + request->data.length};
+
+    if (whole.length <= link->max_message)
+        return send_part(request, true);
+    if (!ucp_link_send(link, UCP_MSG_LONG, request->word, &whole, sizeof(whole)))
+        return false;
+    request->type = UCP_MSG_LONG_PART;
+    request->step = ucp_send_parts;
+    return ucp_send_parts(request);
+}
+
+void ucp_on_long(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                 size_t length)
+{
+    struct ucp_ep *ep = link->owner;
+    struct ucp_long whole;
+
+    if (ep->assembly || length != sizeof(whole))
+        return ucp_ep_reject_message(ep, type);
+    memcpy(&whole, data, sizeof(whole));
+    if (whole.type >= UCP_MSG_STREAM || whole.length > (uint64_t)1 << 40)
+        return ucp_ep_reject_message(ep, type);
+    ep->assembly = malloc(sizeof(*ep->assembly) + whole.length);
+    if (!ep->assembly)
+        return ucp_ep_out_of_memory(ep);
+    *ep->assembly = (struct ucp_assembly){(unsigned)whole.type, word, whole.length, 0};
+}
+
+void ucp_on_long_part(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                      size_t length)
+{
+    struct ucp_ep *ep = link->owner;
+    struct ucp_assembly *assembly = ep->assembly;
+
+    (void)word;
+    if (!assembly || length > assembly->length - assembly->filled)
+        return ucp_ep_reject_message(ep, type);
+    ucs_copy(assembly->bytes + assembly->filled, data, length);
+    assembly->filled += length;
+    if (assembly->filled < assembly->length)
+        return;
+    ep->assembly = NULL;
+    ucp_handlers[assembly->type](link, assembly->type, assembly->word, assembly->bytes,
+                                 assembly->length);
+    free(assembly);
+}

@@ -1,0 +1,297 @@
+#include "ucp/core.h"
+
+#include <stdlib.h>
+
+enum {
+    SMALL_PAYLOAD = 16 /* up to this, an early message comes from a pool, which shrinks again */
+};
+
+/* A message that came before its receive. */
+struct ucp_recv_desc {
+    struct ucp_unexpected unexpected;
+    struct ucp_ep *offerer; /* if the payload is an offer */
+    size_t length;
+    uint64_t payload[];
+};
+
+static struct ucp_recv_desc *early_of(struct ucp_unexpected *unexpected)
+{
+    return ucs_container_of(unexpected, struct ucp_recv_desc, unexpected);
+}
+
+static UCS_NOINLINE ucs_status_ptr_t send_with_request(struct ucp_ep *ep, const void *buffer,
+                                                       size_t count, ucp_tag_t tag,
+                                                       const ucp_request_param_t *param,
+                                                       uint32_t flags)
+{
+    struct ucp_request *request = ucp_request_for_ep(ep, buffer, count, param, flags, true);
+
+    if (!request)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    if (request->result == UCS_OK) {
+        request->type = UCP_MSG_TAG;
+        request->word = tag;
+        ucp_ep_count_sent(ep, request->data.length);
+        ucp_ep_enqueue(ep, &ep->sends, request, ucp_send_or_offer);
+    }
+    return ucp_request_return(request, param);
+}
+
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
+                                  const ucp_request_param_t *param)
+{
+    const size_t length = ucp_plain_length(count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    struct ucp_worker *worker = ep->worker;
+    ucs_status_ptr_t result = NULL;
+
+    ucp_worker_enter(worker);
+    if (ucs_unlikely(!ucp_ep_send_at_once(ep, UCP_MSG_TAG, tag, buffer, length)))
+        result = send_with_request(ep, buffer, count, tag, param, 0);
+    ucp_worker_leave(worker);
+    return result;
+}
+
+ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
+                                       const ucp_request_param_t *param)
+{
+    ucp_worker_enter(ep->worker);
+
+    ucs_status_ptr_t result =
+        send_with_request(ep, buffer, count, tag, param, UCP_REQUEST_SYNCHRONOUS);
+
+    ucp_worker_leave(ep->worker);
+    return result;
+}
+
+UCS_INLINE void receive_whole(struct ucp_request *request, ucp_tag_t tag, const void *data,
+                              size_t length)
+{
+    request->info = (ucp_tag_recv_info_t){tag, length};
+    if (ucs_unlikely(length > request->data.length))
+        request->result = UCS_ERR_MESSAGE_TRUNCATED;
+    else if (ucs_likely(request->data.kind == UCP_DATATYPE_CONTIG))
+        ucs_copy(request->data.buffer, data, length);
+    else
+        request->result = ucp_data_unpack_pieces(&request->data, data, length);
+}
+
+static struct ucp_recv_desc *copy_early(struct ucp_ep *ep, ucp_tag_t tag, const void *data,
+                                        size_t length)
+{
+    struct ucp_recv_desc *early = length <= SMALL_PAYLOAD
+                                      ? ucs_pool_get(&ep->worker->small_messages)
+                                      : malloc(sizeof(*early) + length);
+
+    if (!early) {
+        ucp_ep_out_of_memory(ep);
+        return NULL;
+    }
+    early->unexpected.entry.tag = tag;
+    early->offerer = NULL;
+    early->length = length;
+    ucs_copy(early->payload, data, length);
+    return early;
+}
+
+static void free_early(struct ucp_worker *worker, struct ucp_recv_desc *early)
+{
+    if (early->offerer)
+        ucp_ep_put(early->offerer);
+    if (early->length <= SMALL_PAYLOAD)
+        ucs_pool_put(&worker->small_messages, early);
+    else
+        free(early);
+}
+
+static void receive_early(struct ucp_request *request, struct ucp_recv_desc *early)
+{
+    request->info.sender_tag = early->unexpected.entry.tag;
+    if (early->offerer)
+        ucp_offer_accept(early->offerer, (const struct ucp_offer *)early->payload, request);
+    else
+        receive_whole(request, early->unexpected.entry.tag, early->payload, early->length);
+    free_early(request->worker, early);
+}
+
+UCS_INLINE struct ucp_request *take_posted(struct ucp_worker *worker, ucp_tag_t tag)
+{
+    struct ucp_posted *posted = ucp_match_take_posted(&worker->matcher, tag);
+
+    if (!posted)
+        return NULL;
+
+    struct ucp_request *request = ucs_container_of(posted, struct ucp_request, posted);
+
+    request->flags &= ~UCP_REQUEST_POSTED;
+    return request;
+}
+
+static UCS_NOINLINE void keep_early(struct ucp_ep *ep, ucp_tag_t tag, const void *data,
+                                    size_t length)
+{
+    struct ucp_recv_desc *early = copy_early(ep, tag, data, length);
+
+    if (early)
+        ucp_match_add_unexpected(&ep->worker->matcher, &early->unexpected);
+}
+
+void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *data, size_t length)
+{
+    struct ucp_ep *ep = link->owner;
+    struct ucp_request *request = take_posted(ep->worker, tag);
+
+    (void)type;
+    ucp_ep_count_received(ep, length);
+    if (!request)
+        return keep_early(ep, tag, data, length);
+    receive_whole(request, tag, data, length);
+    ucp_request_end(request);
+}
+
+void ucp_on_tag_offer(struct uct_link *link, unsigned type, uint64_t tag, const void *data,
+                      size_t length)
+{
+    struct ucp_ep *ep = link->owner;
+    struct ucp_recv_desc *early = copy_early(ep, tag, data, length);
+
+    if (!early)
+        return;
+
+    const struct ucp_offer *offer = (const struct ucp_offer *)early->payload;
+
+    if (!ucp_offer_is_valid(offer, length)) {
+        free_early(ep->worker, early);
+        return ucp_ep_reject_message(ep, type);
+    }
+    early->offerer = ep;
+    ep->references++;
+    ep->record->rendezvous_received++;
+    ucp_ep_count_received(ep, offer->length);
+
+    struct ucp_request *request = take_posted(ep->worker, tag);
+
+    if (!request)
+        return ucp_match_add_unexpected(&ep->worker->matcher, &early->unexpected);
+    receive_early(request, early);
+    ucp_request_drop_hold(request, UCS_OK);
+}
+
+/* With `early`, receives that message; otherwise the oldest that matches, now or later. */
+static UCS_NOINLINE ucs_status_ptr_t receive(struct ucp_worker *worker, void *buffer, size_t count,
+                                             ucp_tag_t tag, ucp_tag_t mask,
+                                             const ucp_request_param_t *param,
+                                             struct ucp_recv_desc *early)
+{
+    struct ucp_request *request = ucp_request_new(worker, param, UCP_REQUEST_REPORTS_TAG);
+
+    if (!request)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+
+    ucs_status_t status = ucp_data_init(&request->data, buffer, count, param, false);
+    struct ucp_unexpected *found =
+        early ? NULL : ucp_match_find_unexpected(&worker->matcher, tag, mask);
+
+    if (status == UCS_OK && param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL && !early &&
+        (!found || early_of(found)->offerer))
+        status = UCS_ERR_NO_RESOURCE;
+    if (status != UCS_OK) {
+        ucp_data_finish(&request->data);
+        request->info = (ucp_tag_recv_info_t){0};
+        request->status = status;
+        ucp_request_recycle(request);
+        return UCS_STATUS_PTR(status);
+    }
+    if (found) {
+        ucp_match_remove_unexpected(&worker->matcher, found);
+    } else if (early) {
+        ucs_list_remove(&early->unexpected.entry.list);
+    } else {
+        request->flags |= UCP_REQUEST_POSTED;
+        ucp_match_post(&worker->matcher, &request->posted, tag, mask);
+        return request + 1;
+    }
+    receive_early(request, found ? early_of(found) : early);
+    return ucp_request_return(request, param);
+}
+
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
+                                  ucp_tag_t mask, const ucp_request_param_t *param)
+{
+    const size_t length = ucp_plain_length(count, param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+    struct ucp_request *request;
+    ucs_status_ptr_t result;
+
+    ucp_worker_enter(worker);
+    if (ucs_likely(length != SIZE_MAX && !worker->matcher.unexpected_count &&
+                   (request = ucp_request_new(worker, param,
+                                              UCP_REQUEST_REPORTS_TAG | UCP_REQUEST_POSTED)))) {
+        ucp_data_init_plain(&request->data, buffer, length);
+        ucp_match_post(&worker->matcher, &request->posted, tag, mask);
+        result = request + 1;
+    } else {
+        result = receive(worker, buffer, count, tag, mask, param, NULL);
+    }
+    ucp_worker_leave(worker);
+    return result;
+}
+
+ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t count,
+                                      ucp_tag_message_h message, const ucp_request_param_t *param)
+{
+    ucp_worker_enter(worker);
+
+    ucs_status_ptr_t result = receive(worker, buffer, count, 0, 0, param, message);
+
+    ucp_worker_leave(worker);
+    return result;
+}
+
+ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t mask, int remove,
+                                   ucp_tag_recv_info_t *info)
+{
+    ucp_worker_enter(worker);
+
+    struct ucp_unexpected *found = ucp_match_find_unexpected(&worker->matcher, tag, mask);
+    struct ucp_recv_desc *early = found ? early_of(found) : NULL;
+
+    if (early) {
+        const struct ucp_offer *offer = (const struct ucp_offer *)early->payload;
+
+        *info =
+            (ucp_tag_recv_info_t){found->entry.tag, early->offerer ? offer->length : early->length};
+        if (remove) {
+            ucp_match_remove_unexpected(&worker->matcher, found);
+            ucs_list_append(&worker->probed, &found->entry.list);
+        }
+    }
+    ucp_worker_leave(worker);
+    return early;
+}
+
+void ucp_tag_init(struct ucp_worker *worker)
+{
+    ucp_match_init(&worker->matcher);
+    ucs_list_init(&worker->probed);
+    ucs_pool_init(&worker->small_messages, sizeof(struct ucp_recv_desc) + SMALL_PAYLOAD);
+}
+
+/* As with UCX, receives that were never matched get no callback: it may name what is gone by now.
+ */
+void ucp_tag_cleanup(struct ucp_worker *worker)
+{
+    struct ucp_unexpected *unexpected;
+    struct ucs_list posted;
+
+    while ((unexpected = ucp_match_find_unexpected(&worker->matcher, 0, 0))) {
+        ucp_match_remove_unexpected(&worker->matcher, unexpected);
+        free_early(worker, early_of(unexpected));
+    }
+    ucs_list_for_each (node, &worker->probed)
+        free_early(worker, ucs_container_of(node, struct ucp_recv_desc, unexpected.entry.list));
+    ucs_list_init(&posted);
+    ucp_match_take_all_posted(&worker->matcher, &posted);
+    ucs_list_for_each (node, &posted)
+        ucp_data_finish(&ucp_request_queued(node)->data);
+    ucp_match_cleanup(&worker->matcher);
+    ucs_pool_cleanup(&worker->small_messages);
+}

@@ -1,0 +1,381 @@
+/*
+ * Put and get with process_vm_readv and process_vm_writev. The origin posts jobs in the segment and
+ * both ends claim them, so that two cores copy when both are polling and one is enough when not.
+ */
+#include "uct/shm/shm.h"
+
+#include "ucs/log.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#ifdef HAVE_VALGRIND
+#include <valgrind/memcheck.h>
+#endif
+
+enum {
+    BATCH_BYTES = 256 << 10,
+    SPLIT_FROM = 32 << 10, /* a lone operation of this size is worth halving */
+};
+
+/* No pid is used again this soon after its process ends. */
+#define PID_TRUST (100 * UCS_MILLISECOND)
+/* Far longer than one batch takes, even on a crowded host. */
+#define CANCEL_WAIT UCS_SECOND
+
+struct registration {
+    uint64_t id;
+    uint64_t address, length;
+    unsigned access;
+};
+
+struct shm_own_job {
+    char *buffer;
+    uint64_t at_target;
+    uint32_t length;
+    enum uct_opcode opcode;
+    struct shm_key key;
+    struct uct_completion *completion; /* on the last job of an operation */
+    ucs_status_t status;               /* UCS_INPROGRESS until we know */
+};
+
+/* Registrations only let the target check what it is asked to copy: nothing is pinned. */
+
+static ucs_status_t shm_register(struct uct_domain *domain, void *address, size_t length,
+                                 unsigned access, struct uct_memory *memory)
+{
+    struct shm_device *device = ucs_container_of(domain, struct shm_device, domain);
+    struct registration *registration;
+
+    *memory = (struct uct_memory){0};
+    if (!(access & (UCT_REMOTE_READ | UCT_REMOTE_WRITE)) && access & UCT_ONE_TRANSFER)
+        return UCS_OK;
+    if (!(registration = malloc(sizeof(*registration))))
+        return UCS_ERR_NO_MEMORY;
+    *registration = (struct registration){0, (uintptr_t)address, length, access};
+    pthread_rwlock_wrlock(&device->lock);
+    registration->id = ucs_table_add(&device->registrations, registration, ++device->salt);
+    pthread_rwlock_unlock(&device->lock);
+    if (!registration->id) {
+        free(registration);
+        return UCS_ERR_NO_MEMORY;
+    }
+
+    const struct shm_key key = {registration->id,
+                                access & UCT_ONE_TRANSFER ? 0 : (uintptr_t)registration};
+
+    memcpy(memory->key, &key, sizeof(key));
+    memory->handle = registration;
+    return UCS_OK;
+}
+
+static void shm_deregister(struct uct_domain *domain, struct uct_memory *memory)
+{
+    struct shm_device *device = ucs_container_of(domain, struct shm_device, domain);
+    struct registration *registration = memory->handle;
+
+    if (!registration)
+        return;
+    pthread_rwlock_wrlock(&device->lock);
+    ucs_table_remove(&device->registrations, registration->id);
+    pthread_rwlock_unlock(&device->lock);
+    explicit_bzero(registration, sizeof(*registration));
+    free(registration);
+}
+
+void shm_domain_init(struct shm_device *device)
+{
+    device->domain = (struct uct_domain){UCT_SHM, shm_register, shm_deregister};
+    device->device.domain = &device->domain;
+    device->lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+    device->salt = (uint32_t)ucs_random();
+}
+
+static void stop_copying(struct shm_link *link, const char *reason)
+{
+    link->link.rma = false;
+    snprintf(link->record->direct_copy, sizeof(link->record->direct_copy), "off: %s", reason);
+}
+
+void shm_copy_init(struct shm_link *link)
+{
+    struct ucred peer = {0};
+
+    /* The kernel gives the pid as our namespace knows it. */
+    getsockopt(link->watch.fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
+    link->pid = peer.pid;
+    if (!link->link.iface->device->domain)
+        return stop_copying(link, "WEFT_SHM_CMA=n");
+    if (!link->pid)
+        return stop_copying(link, "the peer is in another pid namespace");
+    link->link.rma = true;
+    snprintf(link->record->direct_copy, sizeof(link->record->direct_copy), "on");
+}
+
+static bool has_hung_up(const struct shm_link *link, int milliseconds)
+{
+    return poll(&(struct pollfd){link->watch.fd, 0, 0}, 1, milliseconds) > 0;
+}
+
+/* Gives UCS_ERR_NO_PROGRESS if the kernel forbids it. */
+static ucs_status_t copy(struct shm_link *link, bool writes, const struct iovec *here,
+                         const struct iovec *there, unsigned count, size_t bytes)
+{
+    const uint64_t now = ucs_now();
+
+    if (!link->link.rma)
+        return UCS_ERR_NO_PROGRESS;
+    if (now - link->pid_checked > PID_TRUST) {
+        if (has_hung_up(link, 0))
+            return UCS_ERR_CONNECTION_RESET;
+        link->pid_checked = now;
+    }
+
+    const ssize_t copied = writes ? process_vm_writev(link->pid, here, count, there, count, 0)
+                                  : process_vm_readv(link->pid, here, count, there, count, 0);
+
+    /* A peer that has disconnected may have reused its buffers meanwhile. */
+    if (link->theirs->closed || (copied < 0 && errno == ESRCH))
+        return UCS_ERR_CONNECTION_RESET;
+    if ((size_t)copied == bytes)
+        return UCS_OK;
+    /* Memory that cannot be pinned, a device's for instance, can still go through the ring. */
+    stop_copying(link, copied < 0 ? strerrordesc_np(errno) : "a buffer could not be copied");
+    return UCS_ERR_NO_PROGRESS;
+}
+
+/* Takes up to half of the open jobs, so as to leave some for the other end. */
+static unsigned claim(struct shm_side *origin, uint32_t posted, uint32_t *first)
+{
+    uint32_t claimed = atomic_load_explicit(&origin->claimed, memory_order_relaxed);
+    const uint32_t open = posted - claimed;
+    unsigned count = 0;
+
+    if (!open || open > SHM_JOBS)
+        return 0;
+    for (size_t bytes = 0; bytes < BATCH_BYTES && count < MIN((open + 1) / 2, SHM_BATCH); count++)
+        bytes += origin->jobs[(claimed + count) % SHM_JOBS].length;
+    *first = claimed;
+    return atomic_compare_exchange_strong(&origin->claimed, &claimed, claimed + count) ? count : 0;
+}
+
+/* The origin */
+
+static void post(struct shm_link *link, const struct uct_rma *rma, size_t offset, size_t length,
+                 struct uct_completion *completion)
+{
+    struct shm_own_job *own = &link->jobs[link->posted % SHM_JOBS];
+    struct shm_job *job = &link->ours->jobs[link->posted++ % SHM_JOBS];
+
+    *own = (struct shm_own_job){.buffer = (char *)rma->buffer + offset,
+                                .at_target = rma->remote_address + offset,
+                                .length = (uint32_t)length,
+                                .opcode = rma->opcode,
+                                .completion = completion,
+                                .status = UCS_INPROGRESS};
+    memcpy(&own->key, rma->key, sizeof(own->key));
+    job->at_origin = (uintptr_t)own->buffer;
+    job->at_target = own->at_target;
+    job->registration = own->key.id;
+    job->length = own->length;
+    job->opcode = (uint16_t)own->opcode;
+    atomic_store_explicit(&job->state, SHM_JOB_OPEN, memory_order_relaxed);
+}
+
+bool shm_rma(struct uct_link *base, const struct uct_rma *rma)
+{
+    struct shm_link *link = shm_link_of(base);
+    const size_t half = link->posted == link->completed && rma->length >= SPLIT_FROM
+                            ? ucs_align_up(rma->length / 2, UCS_CACHE_LINE)
+                            : 0;
+
+    if (!base->rma || link->posted - link->completed == SHM_JOBS)
+        return false;
+    if (!link->jobs && !(link->jobs = malloc(SHM_JOBS * sizeof(*link->jobs)))) {
+        stop_copying(link, "out of memory");
+        return false;
+    }
+    if (half)
+        post(link, rma, 0, half, NULL);
+    post(link, rma, half, rma->length - half, rma->completion);
+    /* Release: whoever claims a job sees all of it. */
+    atomic_store_explicit(&link->ours->posted, link->posted, memory_order_release);
+    link->record->outstanding = link->posted - link->completed;
+    shm_warm(link);
+    base->iface->host->poll_soon(base->iface->host);
+    return true;
+}
+
+/* A stale key must fail, and not touch whatever its owner now keeps at that address. */
+static ucs_status_t check_key(struct shm_link *link, const struct shm_key *key)
+{
+    uint64_t id = 0;
+
+    if (!key->id_address)
+        return UCS_OK;
+
+    const ucs_status_t status =
+        copy(link, false, &(struct iovec){&id, sizeof(id)},
+             &(struct iovec){(void *)(uintptr_t)key->id_address, sizeof(id)}, 1, sizeof(id));
+
+    if (status != UCS_OK || id == key->id)
+        return status;
+    return ucs_fail(UCS_ERR_INVALID_ADDR, "a key is stale: its owner has unmapped the memory");
+}
+
+static bool go_together(const struct shm_own_job *a, const struct shm_own_job *b)
+{
+    return a->opcode == b->opcode && a->key.id_address == b->key.id_address &&
+           (!a->key.id_address || a->key.id == b->key.id);
+}
+
+static void do_own_jobs(struct shm_link *link, uint32_t first, unsigned count)
+{
+    struct iovec here[SHM_BATCH], there[SHM_BATCH];
+
+    while (count) {
+        const struct shm_own_job *leader = &link->jobs[first % SHM_JOBS];
+        unsigned run = 0;
+        size_t bytes = 0;
+
+        for (; run < count && go_together(leader, &link->jobs[(first + run) % SHM_JOBS]); run++) {
+            const struct shm_own_job *job = &link->jobs[(first + run) % SHM_JOBS];
+
+            here[run] = (struct iovec){job->buffer, job->length};
+            there[run] = (struct iovec){(void *)(uintptr_t)job->at_target, job->length};
+            bytes += job->length;
+        }
+
+        ucs_status_t status = check_key(link, &leader->key);
+
+        if (status == UCS_OK)
+            status = copy(link, leader->opcode == UCT_PUT, here, there, run, bytes);
+        link->record->copies++;
+        link->record->copied_bytes += status == UCS_OK ? bytes : 0;
+        for (count -= run; run; run--)
+            link->jobs[first++ % SHM_JOBS].status = status;
+    }
+}
+
+static void complete_first(struct shm_link *link, ucs_status_t status)
+{
+    const struct shm_own_job *job = &link->jobs[link->completed++ % SHM_JOBS];
+
+    link->record->outstanding = link->posted - link->completed;
+    if (link->half_status != UCS_OK)
+        status = link->half_status;
+    link->half_status = job->completion ? UCS_OK : status;
+    if (job->completion)
+        job->completion->done(job->completion, status);
+}
+
+static unsigned complete_jobs(struct shm_link *link)
+{
+    unsigned count = 0;
+
+    for (; link->completed != link->posted; count++) {
+        struct shm_own_job *job = &link->jobs[link->completed % SHM_JOBS];
+        const unsigned state = link->ours->jobs[link->completed % SHM_JOBS].state;
+
+        if (job->status == UCS_INPROGRESS && state == SHM_JOB_OPEN)
+            break;
+        if (job->status == UCS_INPROGRESS && state != SHM_JOB_DONE)
+            do_own_jobs(link, link->completed, 1);
+#ifdef HAVE_VALGRIND
+        if (job->status == UCS_INPROGRESS && job->opcode == UCT_GET)
+            VALGRIND_MAKE_MEM_DEFINED(job->buffer, job->length);
+#endif
+        complete_first(link, job->status == UCS_INPROGRESS ? UCS_OK : job->status);
+    }
+    return count;
+}
+
+/* The target */
+
+static bool is_allowed(const struct shm_device *device, const struct shm_job *job)
+{
+    const struct registration *registration =
+        ucs_table_find(&device->registrations, job->registration);
+
+    return registration && job->opcode <= UCT_GET &&
+           registration->access & (job->opcode == UCT_GET ? UCT_REMOTE_READ : UCT_REMOTE_WRITE) &&
+           ucs_range_within(job->at_target, job->length, registration->address,
+                            registration->length);
+}
+
+static unsigned help(struct shm_link *link)
+{
+    struct shm_device *device =
+        ucs_container_of(link->link.iface->device, struct shm_device, device);
+    struct shm_side *origin = link->theirs;
+    struct iovec here[SHM_BATCH];
+    unsigned opcode = 0, run = 0;
+    size_t bytes = 0;
+    uint32_t first;
+    const unsigned count =
+        claim(origin, atomic_load_explicit(&origin->posted, memory_order_acquire), &first);
+
+    if (!count)
+        return 0;
+    pthread_rwlock_rdlock(&device->lock);
+    for (; run < count; run++) {
+        struct shm_job job;
+
+        memcpy(&job, &origin->jobs[(first + run) % SHM_JOBS], offsetof(struct shm_job, state));
+        atomic_signal_fence(memory_order_seq_cst);
+        if (!is_allowed(device, &job) || (run && job.opcode != opcode))
+            break;
+        opcode = job.opcode;
+        here[run] = (struct iovec){(void *)(uintptr_t)job.at_target, job.length};
+        origin->lent[run] = (struct iovec){(void *)(uintptr_t)job.at_origin, job.length};
+        bytes += job.length;
+    }
+    /* Pairs with shm_copy_abort: either we see that it has closed, or it empties `lent`. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (!run || origin->closed ||
+        copy(link, opcode == UCT_GET, here, origin->lent, run, bytes) != UCS_OK)
+        run = 0;
+    pthread_rwlock_unlock(&device->lock);
+    link->record->copies_for_peer += !!run;
+    link->record->copied_bytes_for_peer += run ? bytes : 0;
+    for (unsigned i = 0; i < count; i++)
+        atomic_store_explicit(&origin->jobs[(first + i) % SHM_JOBS].state,
+                              i < run ? SHM_JOB_DONE : SHM_JOB_RETURNED, memory_order_release);
+    return 1;
+}
+
+unsigned shm_copy_progress(struct shm_link *link)
+{
+    uint32_t first = 0;
+    unsigned count = link->posted == link->completed ? 0 : claim(link->ours, link->posted, &first);
+
+    if (count && first - link->completed < link->posted - link->completed)
+        do_own_jobs(link, first, count);
+    else if (count)
+        return shm_fail(link, UCS_ERR_IO_ERROR, "it corrupted the list of copies");
+    else if (link->link.rma && !link->link.iface->host->wake_types)
+        count = help(link);
+    return count + complete_jobs(link);
+}
+
+void shm_copy_abort(struct shm_link *link, ucs_status_t status)
+{
+    if (link->posted != link->completed) {
+        const uint32_t claimed = atomic_exchange(&link->ours->claimed, link->posted);
+        const uint32_t taken = MIN(claimed - link->completed, link->posted - link->completed);
+        const uint64_t deadline = ucs_now() + CANCEL_WAIT;
+
+        /* A peer that is stopped short of its system call now copies nothing; one inside it ends.
+         */
+        memset(link->ours->lent, 0, sizeof(link->ours->lent));
+        for (uint32_t i = link->completed; i != link->completed + taken; i++)
+            while (link->jobs[i % SHM_JOBS].status == UCS_INPROGRESS &&
+                   link->ours->jobs[i % SHM_JOBS].state == SHM_JOB_OPEN && ucs_now() < deadline &&
+                   !has_hung_up(link, 1))
+                continue;
+    }
+    while (link->completed != link->posted)
+        complete_first(link, status);
+    free(link->jobs);
+}

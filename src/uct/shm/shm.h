@@ -1,0 +1,124 @@
+/*
+ * Shared memory. Each link has a ring each way, with one writer and one reader, and a Unix socket
+ * that sets it up, wakes a sleeping reader, and ends when the peer dies.
+ */
+#ifndef UCT_SHM_H
+#define UCT_SHM_H
+
+#include "ucs/counters.h"
+#include "ucs/table.h"
+#include "uct/shm/segment.h"
+
+#include <pthread.h>
+#include <sys/un.h>
+
+struct shm_device {
+    struct uct_device device;
+    struct uct_domain domain;
+    uint64_t host;
+    pthread_rwlock_t lock;
+    struct ucs_table registrations;
+    uint32_t salt;
+};
+
+struct shm_listener {
+    struct ucs_watch watch;
+    struct shm_iface *shm;
+};
+
+struct shm_iface {
+    struct uct_iface iface;
+    struct ucs_list hot; /* links that are polled; the others' peers ring the socket */
+    unsigned links, cold_links, polls;
+    bool armed, is_short; /* of descriptors or memory */
+    uint64_t next_sweep;
+    struct ucs_list callers;          /* connections whose request has yet to be read */
+    struct shm_listener listeners[2]; /* by an abstract name, and in WEFT_SHM_DIR */
+    struct ucs_timer timer;
+};
+
+struct shm_link_record {
+    uint64_t ring_size, ring_full, wakeups_sent;
+    uint64_t copies, copied_bytes, copies_for_peer, copied_bytes_for_peer;
+    uint32_t outstanding;
+    char direct_copy[60];
+};
+
+struct shm_link {
+    struct uct_link link;
+    struct ucs_list list; /* in `hot`, or detached */
+    uint64_t mask;        /* of a position in either ring */
+
+    char *out;
+    uint64_t tail, limit; /* we may write up to `limit`, as far as we have looked */
+    uint64_t clean_from;  /* from here on, every line of the last lap began with a header */
+    uint64_t room_seen;   /* the end of the room when we last refused */
+    struct shm_side *theirs;
+    bool peer_may_sleep, refused;
+
+    bool hung_up, failed, drowsy;
+    const char *in;
+    uint64_t head, published, head_at_sweep;
+    struct shm_side *ours;
+
+    uint32_t posted, completed;
+    ucs_status_t half_status; /* of the first half of the operation that completes next */
+    struct shm_own_job *jobs; /* our private copy, from the first put or get on */
+    pid_t pid;                /* 0 if it has none in our namespace */
+    uint64_t pid_checked;     /* when we last made sure that it is still the peer's */
+
+    struct ucs_watch watch;
+    ucs_status_t reason;
+    struct shm_link_record *record;
+    void *segment;
+};
+
+extern const struct uct_transport shm_transport;
+
+static inline struct shm_iface *shm_iface_of(const struct uct_iface *iface)
+{
+    return ucs_container_of(iface, struct shm_iface, iface);
+}
+
+static inline struct shm_link *shm_link_of(const struct uct_link *link)
+{
+    return ucs_container_of(link, struct shm_link, link);
+}
+
+/* ring.c */
+
+bool shm_send(struct uct_link *link, unsigned type, uint64_t word, const void *data, size_t length);
+void *shm_reserve(struct uct_link *link, size_t length);
+void shm_commit(struct uct_link *link, unsigned type, uint64_t word, size_t length);
+unsigned shm_poll(struct uct_iface *iface);
+bool shm_arm(struct uct_iface *iface);
+/* Ends a link that is being polled. Returns 1, the work that this counts for. */
+unsigned shm_fail(struct shm_link *link, ucs_status_t status, const char *reason);
+/* Has the link polled again. */
+void shm_warm(struct shm_link *link);
+
+/* connect.c */
+
+ucs_status_t shm_listen(struct shm_iface *shm);
+void shm_stop_listening(struct shm_iface *shm);
+ucs_status_t shm_connect(struct uct_iface *iface, const struct uct_dial *dial,
+                         struct uct_link **link, char reason[UCT_REASON_MAX]);
+void shm_disconnect(struct uct_link *link, ucs_status_t status);
+
+/* copy.c */
+
+void shm_domain_init(struct shm_device *device);
+/* Decides whether the link may copy between the processes. */
+void shm_copy_init(struct shm_link *link);
+bool shm_rma(struct uct_link *link, const struct uct_rma *rma);
+/* Does some of our jobs or the peer's, and completes those of ours that are done. */
+unsigned shm_copy_progress(struct shm_link *link);
+void shm_copy_abort(struct shm_link *link, ucs_status_t status);
+
+static inline bool shm_peer_has_jobs(const struct shm_link *link)
+{
+    return atomic_load_explicit(&link->theirs->posted, memory_order_relaxed) !=
+           atomic_load_explicit(&link->theirs->claimed, memory_order_relaxed);
+}
+
+#endif
