@@ -3,7 +3,7 @@ TEST_EXTENSIONS = .tap
 TAP_LOG_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(top_srcdir)/buildlib/aux/tap-driver.sh
 AM_TAP_LOG_DRIVER_FLAGS = --ignore-exit
 
-TESTS += test/abi/abi.py
+TESTS += test/abi/abi.py test/tools/info.tap
 
 # These preload the library into other programs, where a sanitizer's runtime would have to be first.
 if !SANITIZED
@@ -26,6 +26,7 @@ EXTRA_DIST += \
 	test/mpi/threads.c \
 	test/tap.sh \
 	test/threads.sh \
+	test/tools/info.tap \
 	test/tools/run.tap
 
 .PHONY: check-threads memcheck thread-tests

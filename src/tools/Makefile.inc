@@ -3,6 +3,7 @@ bin_PROGRAMS += bin/weft
 bin_weft_SOURCES = \
 	src/tools/weft.c \
 	src/tools/tools.h \
+	src/tools/info.c \
 	src/tools/launch.c \
 	src/tools/run.c
 bin_weft_CPPFLAGS = $(AM_CPPFLAGS) \

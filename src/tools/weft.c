@@ -14,6 +14,7 @@ struct command {
 
 static const struct command commands[] = {
     {"run", weft_run_main, "Run an MPI or UCP program on Weft"},
+    {"info", weft_info_main, "Show the transports and settings of this host"},
 #ifdef HAVE_JANSSON
     {"perf", weft_perf_main, "Measure Weft, alone or beside another library"},
     {"vfs", weft_vfs_main, "Show the counters of running processes, as files or as text"},

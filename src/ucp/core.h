@@ -14,6 +14,8 @@
 #define HASH_NONFATAL_OOM 1
 #include <uthash.h>
 
+#pragma GCC visibility push(hidden)
+
 /* A caller's field if its bit is set in the structure's field_mask. Others may be garbage. */
 #define UCP_FIELD(params, bit, field, otherwise)                                                   \
     ((params)->field_mask & (bit) ? (params)->field : (otherwise))
@@ -491,5 +493,7 @@ UCS_INLINE void ucp_worker_leave(struct ucp_worker *worker)
 
 /* A forked child must leave alone the links that it has inherited. */
 bool ucp_context_is_inherited(const struct ucp_context *context);
+
+#pragma GCC visibility pop
 
 #endif

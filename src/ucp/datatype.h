@@ -5,6 +5,8 @@
 #include "ucp/api/ucp.h"
 #include "ucs/base.h"
 
+#pragma GCC visibility push(hidden)
+
 struct ucp_data {
     enum ucp_dt_type kind;
     char *buffer; /* for an IOV, the piece that `offset` is in */
@@ -81,5 +83,7 @@ UCS_INLINE ucs_status_t ucp_data_unpack(struct ucp_data *data, const void *from,
     data->offset += length;
     return UCS_OK;
 }
+
+#pragma GCC visibility pop
 
 #endif

@@ -8,6 +8,8 @@
 #include "ucs/list.h"
 #include "ucs/pool.h"
 
+#pragma GCC visibility push(hidden)
+
 /* In a list, or in a bucket of an index; either way older entries come first. */
 struct ucp_tag_entry {
     struct ucs_list list;
@@ -78,5 +80,7 @@ UCS_INLINE struct ucp_posted *ucp_match_take_posted(struct ucp_matcher *matcher,
     }
     return ucp_match_search_posted(matcher, tag);
 }
+
+#pragma GCC visibility pop
 
 #endif

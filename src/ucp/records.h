@@ -5,6 +5,8 @@
 #include "ucp/api/ucp.h"
 #include "ucs/counters.h"
 
+#pragma GCC visibility push(hidden)
+
 struct ucp_worker_record {
     uint64_t endpoints, endpoints_created, endpoints_closed, endpoints_failed;
     char thread_mode[16];
@@ -25,5 +27,7 @@ extern const struct ucs_schema ucp_context_schema, ucp_worker_schema, ucp_ep_sch
 void ucp_ep_describe(struct ucp_ep *ep);
 /* Adds the endpoint's counts to the totals that WEFT_STATS prints. Once for each endpoint. */
 void ucp_ep_add_to_totals(struct ucp_ep *ep);
+
+#pragma GCC visibility pop
 
 #endif

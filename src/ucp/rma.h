@@ -7,6 +7,8 @@
 
 #include "ucp/core.h"
 
+#pragma GCC visibility push(hidden)
+
 /* Logs why ucp_rkey_allows said no. */
 ucs_status_t ucp_rkey_refuse(const struct ucp_rkey *rkey, uint64_t address, size_t length,
                              unsigned access);
@@ -45,5 +47,7 @@ UCS_INLINE void ucp_rma_leave_unflushed(struct ucp_ep *ep, uint32_t flag)
     ep->flags |= flag;
     ucp_ep_mark_dirty(ep);
 }
+
+#pragma GCC visibility pop
 
 #endif

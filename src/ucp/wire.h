@@ -4,6 +4,8 @@
 
 #include "uct/uct.h"
 
+#pragma GCC visibility push(hidden)
+
 enum {
     UCP_WIRE_VERSION = 1,
     UCP_ADDRESS_MAGIC = 0xa7f7,
@@ -143,5 +145,7 @@ struct ucp_greeting {
 
 /* Tells a damaged address or key from a whole one. `skip` is where the checksum itself ends. */
 uint16_t ucp_checksum(const void *bytes, size_t skip, size_t length);
+
+#pragma GCC visibility pop
 
 #endif
