@@ -12,8 +12,9 @@
 #include <time.h>
 
 /* The engine never spins, since it may share a core with a program that does. It naps between polls
- * for a fraction of the time that it has been idle, within these bounds. */
-#define SHORTEST_NAP (8 * MICROSECOND)
+ * for a fraction of the time that it has been idle, within these bounds. A shorter nap would end
+ * before that program had got the core back. */
+#define SHORTEST_NAP (16 * MICROSECOND)
 #define LONGEST_NAP MILLISECOND
 #define AUDIT_PERIOD (500 * MILLISECOND)
 
@@ -168,7 +169,9 @@ static void listen_at(struct watch *watch, const char *name, void (*ready)(struc
     server_watch(watch);
 }
 
-/* Asks to run at once on waking, ahead of programs that poll. Each request may be refused. */
+/* Asks to run at once on waking, ahead of programs that poll: in real time if allowed, else with a
+ * short slice. A low nice value would make the scheduler crowd those programs onto the other cores.
+ */
 static void ask_for_promptness(void)
 {
     struct {
@@ -179,9 +182,9 @@ static void ask_for_promptness(void)
         uint64_t slice, deadline, period;
     } attributes = {.size = sizeof(attributes), .policy = SCHED_OTHER, .slice = 100 * MICROSECOND};
 
-    setpriority(PRIO_PROCESS, 0, -20);
     attributes.nice = getpriority(PRIO_PROCESS, 0);
-    syscall(SYS_sched_setattr, 0, &attributes, 0);
+    if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 1}) != 0)
+        syscall(SYS_sched_setattr, 0, &attributes, 0);
     prctl(PR_SET_TIMERSLACK, 1);
 }
 
@@ -235,7 +238,10 @@ static uint64_t work(void)
 
     uint64_t nap = MIN(MAX((fabric.now - last_work) / NAP_FRACTION, SHORTEST_NAP), LONGEST_NAP);
 
-    return deadline == 0 ? 0 : MIN(nap, MAX(deadline - MIN(deadline, fabric.now), SHORTEST_NAP));
+    /* Timers are lower bounds, so a QP that retries for ever need not keep the engine awake. */
+    uint64_t soonest = MAX(nap / 4, SHORTEST_NAP);
+
+    return deadline == 0 ? 0 : MIN(nap, MAX(deadline - MIN(deadline, fabric.now), soonest));
 }
 
 /* One event at a time, since handling one can free the watch of another. */
