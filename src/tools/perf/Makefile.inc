@@ -28,4 +28,9 @@ lib_weft_perf_worker_SOURCES = \
 	src/tools/perf/worker/peers.c \
 	src/tools/perf/worker/rma.c \
 	src/tools/perf/worker/session.c
+
+dist_man_MANS += docs/man/weft-perf.1
+TESTS += test/apps/perf.sh
 endif
+
+EXTRA_DIST += test/apps/perf.sh test/apps/perf_shim.c contrib/compare.sh contrib/compare

@@ -52,7 +52,10 @@ void perf_print_rows(const struct perf_setup *setup, const struct perf_point *po
             printf(" %10s  %s: %s\n", "failed", setup->contenders[i].name, score->error.text);
             continue;
         }
-        printf(" %10.3f %-4s", in_unit(job, result->cost), unit_names[c->unit]);
+
+        double value = in_unit(job, result->cost);
+
+        printf(" %10.*f %-4s", value < 0.01 ? 5 : 3, value, unit_names[c->unit]);
         for (int k = 0; k < 3; k++)
             print_cell(9, 3, result->percentile_ns[k] / 1e3);
         print_cell(7, 2, score->ratio);

@@ -64,11 +64,23 @@ static int control_socket(const struct addrinfo *address)
     return fd;
 }
 
+/* UCX 1.22 spends 0.4 s patching libc as it loads, ten times as long as a run. The patches serve
+ * its cache of registrations with an adapter, so loopback can do without them. */
+static void skip_memory_hooks(const struct perf_case *c)
+{
+    const char *devices = getenv("UCX_NET_DEVICES");
+
+    if (devices && strcmp(devices, "lo") == 0 && c->loop != PERF_START_UP &&
+        c->unit != PERF_MEBIBYTES)
+        setenv("UCX_MEM_MMAP_HOOK_MODE", "none", 0);
+}
+
 static pid_t spawn(const struct perf_setup *setup, const struct perf_job *job, int control)
 {
     static const struct perf_contender bare;
     const struct perf_contender *contender =
         job->contender == PERF_BARE ? &bare : &setup->contenders[job->contender];
+    const struct perf_case *c = &perf_cases[job->case_index];
     pid_t pid = fork();
     cpu_set_t cpus;
 
@@ -79,12 +91,13 @@ static pid_t spawn(const struct perf_setup *setup, const struct perf_job *job, i
 
     CPU_ZERO(&cpus);
     for (unsigned i = 0; i < 2; i++)
-        if (i == job->rank || (perf_cases[job->case_index].flags & PERF_RING))
+        if (i == job->rank || (c->flags & PERF_RING))
             CPU_SET(setup->cpus[i], &cpus);
     if (job->transport[0])
         setenv("UCX_TLS", job->transport, 1);
     for (char *const *setting = contender->settings; *setting; setting++)
         putenv(*setting);
+    skip_memory_hooks(c);
     /* UCX logs to standard output, which is for results. */
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && sched_setaffinity(0, sizeof(cpus), &cpus) == 0 &&
         dup2(STDERR_FILENO, STDOUT_FILENO) >= 0 && dup2(control, PERF_CONTROL_FD) >= 0 &&
