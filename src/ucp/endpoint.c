@@ -138,9 +138,16 @@ void ucp_worker_each_ep(struct ucp_worker *worker, void (*visit)(struct ucp_ep *
 {
     struct ucp_peer *peer, *next;
 
-    HASH_ITER (hh, worker->peers, peer, next)
-        ucs_list_for_each (node, &peer->endpoints)
+    HASH_ITER (hh, worker->peers, peer, next) {
+        ucs_list_for_each (node, &peer->endpoints) {
+            const bool last = node->next == &peer->endpoints;
+
             visit(ucs_container_of(node, struct ucp_ep, in_peer));
+            /* The peer, and so the head of the list, may have gone with its last endpoint. */
+            if (last)
+                break;
+        }
+    }
 }
 
 const char *ucp_ep_peer_name(const struct ucp_ep *ep, char name[UCP_PEER_NAME_MAX])
