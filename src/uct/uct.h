@@ -31,6 +31,7 @@ enum {
     UCT_HELLO_SIZE = 32,  /* what a dialler presents, and the other host verifies */
     UCT_KEY_SIZE = 32,    /* a packed remote key */
     UCT_ADDRESS_MAX = 96, /* keep addresses short: MPICH's port names hold about 118 bytes in all */
+    UCT_PIECES = 3,       /* of a message from send_pieces */
     UCT_NAME_MAX = 32,
     UCT_REASON_MAX = 160,
 };
@@ -100,6 +101,21 @@ struct uct_rma {
     /* Called when it is done at both ends. NULL only for a put with no `memory`: flush covers it.
      */
     struct uct_completion *completion;
+};
+
+struct uct_piece {
+    const void *buffer;
+    size_t length;
+    const struct uct_memory *memory; /* from this iface's domain */
+};
+
+/* Is given what a failed link had accepted and not delivered, in the order of acceptance. */
+struct uct_salvage {
+    void (*message)(struct uct_salvage *salvage, unsigned type, uint64_t word, const void *data,
+                    size_t length);
+    /* One that had no completion. */
+    void (*put)(struct uct_salvage *salvage, uint64_t region, uint64_t remote_address,
+                const void *data, size_t length);
 };
 
 /* What transports see of the worker that opened them */
@@ -227,6 +243,10 @@ struct uct_transport {
     /* Optional: a message of up to 1 GiB, in order with the rest, that arrives through `place`. */
     bool (*send_zc)(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                     size_t length, struct uct_completion *completion);
+    /* Optional: an ordinary message, which the adapter gathers from registered memory. */
+    bool (*send_pieces)(struct uct_link *link, unsigned type, uint64_t word,
+                        const struct uct_piece *pieces, unsigned count,
+                        struct uct_completion *completion);
     /*
      * Optional, and in no order with messages or other rma. UCS_ERR_NO_PROGRESS in a completion
      * asks the host to repeat the operation, by other means if link->rma has become false.
@@ -262,6 +282,18 @@ struct uct_transport {
      * accepted are still delivered where that needs no waiting.
      */
     void (*disconnect)(struct uct_link *link, ucs_status_t status);
+
+    /*
+     * Optional, for failover; all three or none. halt makes a link fail as a broken path would,
+     * with UCS_ERR_ENDPOINT_TIMEOUT. Once `failed` has been called, receipt says how much arrived
+     * here. Given the receipt of the other end, salvage completes what was delivered, hands back
+     * the rest, and ends an undone operation that has a completion with UCS_ERR_NO_PROGRESS. If the
+     * receipt cannot be true, it does nothing and gives an error.
+     */
+    void (*halt)(struct uct_link *link);
+    ucs_status_t (*receipt)(struct uct_link *link, uint64_t *receipt);
+    ucs_status_t (*salvage)(struct uct_link *link, uint64_t receipt, struct uct_salvage *salvage);
+
     /* Optional: lines such as "#   mtu: 1500" for ucp_ep_print_info. */
     void (*describe)(const struct uct_link *link, FILE *stream);
 

@@ -8,8 +8,13 @@
 #include <stdlib.h>
 
 static const struct ib_offer *const offers[] = {
-    &ib_ud_verbs_offer,
-    NULL,
+#ifdef HAVE_GGA
+    &ib_gga_mlx5_offer,
+#endif
+#ifdef HAVE_MLX5
+    &ib_rc_mlx5_offer,  &ib_dc_mlx5_offer,
+#endif
+    &ib_rc_verbs_offer, &ib_ud_verbs_offer, NULL,
 };
 
 static void release_adapter(struct ib_adapter *adapter)

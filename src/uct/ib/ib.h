@@ -48,7 +48,8 @@ struct ib_offer {
     const char *(*check)(struct ib_device *device);
 };
 
-extern const struct ib_offer ib_ud_verbs_offer;
+extern const struct ib_offer ib_gga_mlx5_offer, ib_rc_mlx5_offer, ib_dc_mlx5_offer,
+    ib_rc_verbs_offer, ib_ud_verbs_offer;
 
 static inline struct ib_device *ib_device_of(const struct uct_device *device)
 {

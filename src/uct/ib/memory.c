@@ -43,7 +43,7 @@ static void destroy_region(struct ib_region *region)
     const struct ib_domain *domain = region->cached.owner;
 
     if (region->shared)
-        domain->unshare(region);
+        domain->withdraw(region);
     if (region->mr)
         unpin(region->mr);
     free(region);

@@ -23,7 +23,8 @@ struct ib_domain {
     struct ib_adapter *adapter;
     /* Optional: gives a new region a key other than its rkey, and takes that back. */
     bool (*share)(struct ib_domain *domain, struct ib_region *region, unsigned access);
-    void (*unshare)(struct ib_region *region);
+    void (*withdraw)(struct ib_region *region);
+    uint16_t function; /* for `share`: which of the adapter's functions we are */
 };
 
 static inline uint32_t ib_lkey(const struct uct_memory *memory)

@@ -11,6 +11,10 @@ static const Transport TABLE[] = {
     {"tcp_ipv6", "tcp", "UCX_TLS=tcp WEFT_IP_FAMILY=ipv6", IPV6},
     {"udp", "udp", "UCX_TLS=udp", 0},
     {"ud_verbs", "ud_verbs", "UCX_TLS=ud_verbs UCX_NET_DEVICES=mlx5_0:1", SIMULATED},
+    {"rc_verbs", "rc_verbs", "UCX_TLS=rc_verbs UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
+    {"rc_mlx5", "rc_mlx5", "UCX_TLS=rc_mlx5 UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
+    {"dc_mlx5", "dc_mlx5", "UCX_TLS=dc_mlx5 UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
+    {"gga_mlx5", "rc_mlx5", "UCX_TLS=rc_mlx5,gga_mlx5 UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
 };
 
 std::vector<Transport> transports(unsigned with, unsigned without)

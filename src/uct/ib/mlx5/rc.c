@@ -1,0 +1,31 @@
+/* rc_mlx5: a QP for each link, with WQEs written and CQEs read directly. */
+#include "uct/ib/mlx5/mlx5.h"
+
+static bool create(struct ib_link *link)
+{
+    return ib_mlx5_create_rc(link, 0);
+}
+
+static const struct ib_driver driver = {IB_MLX5_DRIVER,
+                                        .name = "rc_mlx5",
+                                        .iface_size = sizeof(struct ib_mlx5_iface),
+                                        .link_size = sizeof(struct ib_mlx5_link),
+                                        .start = ib_mlx5_start,
+                                        .stop = ib_mlx5_stop,
+                                        .create = create,
+                                        .connect = ib_rc_connect,
+                                        .destroy = ib_rc_destroy,
+                                        .post = ib_rc_post,
+                                        .repost = ib_mlx5_repost};
+
+static ucs_status_t open_iface(struct uct_device *device, struct uct_host *host,
+                               struct uct_iface **iface)
+{
+    return ib_iface_open(device, host, &driver, 0, iface);
+}
+
+static const struct uct_transport transport = {IB_LINK_OPERATIONS,     IB_RC_OPERATIONS,
+                                               IB_FAILOVER_OPERATIONS, .poll = ib_mlx5_poll,
+                                               .open = open_iface,     .id = UCT_RC_MLX5};
+
+const struct ib_offer ib_rc_mlx5_offer = {&transport, ib_mlx5_check};
