@@ -44,6 +44,7 @@ include contrib/Makefile.inc
 include docs/Makefile.inc
 include test/Makefile.inc
 include test/gtest/Makefile.inc
+include test/sim/Makefile.inc
 include test/gtest/uct/Makefile.inc
 include test/gtest/dgram/Makefile.inc
 include test/dgram/Makefile.inc

@@ -2,12 +2,14 @@
 #include "sim/sim.h"
 
 #include <netinet/ip.h>
-#include <netinet/ip6.h>
 
 enum {
     VENDOR_ABORTED = 0x99, /* with REMOTE_ABORTED_ERR: a send was cut off, the entry is free */
     SOLICITED = 2,         /* in op_own */
     AV_HAS_GRH = 1 << 30,
+    CQE_HAS_GRH = 1 << 28, /* in flags_rqpn, as is the kind of a RoCE v2 packet */
+    CQE_IPV6 = 1 << 24,
+    CQE_IPV4 = 1 << 25,
     NEXT_HEADER_BTH = 0x1b
 };
 
@@ -85,7 +87,8 @@ static void complete_in_error(struct inbound *inbound, uint8_t syndrome, uint8_t
     cq_push_error(cq, &cqe, syndrome, vendor);
 }
 
-static void complete(struct inbound *inbound, const struct burst *burst, bool global, size_t in_cqe)
+static void complete(struct inbound *inbound, const struct burst *burst, uint32_t flags,
+                     size_t in_cqe)
 {
     const struct wqe *wqe = burst->wqe;
     const struct qp *sender = burst->sender;
@@ -95,7 +98,7 @@ static void complete(struct inbound *inbound, const struct burst *burst, bool gl
                                                                       : MLX5_CQE_RESP_SEND);
 
     cqe.slid = htobe16(adapter_lid(sender->object.context->adapter));
-    cqe.flags_rqpn = htobe32(global << 28 | sender->object.number);
+    cqe.flags_rqpn = htobe32(flags | sender->object.number);
     cqe.imm_inval_pkey = wqe_has_immediate(wqe) ? wqe->immediate : 0;
     cqe.byte_cnt = htobe32(wqe->length + (sender->type == QP_UD ? GRH_SIZE : 0));
     cqe.op_own |= wqe->flags & MLX5_WQE_CTRL_SOLICITED ? SOLICITED : 0;
@@ -179,7 +182,7 @@ static int receive_send(struct qp *qp, struct inbound *inbound, const struct bur
                               : MLX5_CQE_SYNDROME_REMOTE_OP_ERR);
     }
     if (is_last(burst))
-        complete(inbound, burst, false, in_cqe ? burst->length : 0);
+        complete(inbound, burst, 0, in_cqe ? burst->length : 0);
     return RESPONSE_ACK;
 }
 
@@ -206,7 +209,7 @@ static int receive_rdma(struct qp *qp, struct inbound *inbound, const struct bur
         return RESPONSE_ACK;
     if (!claim(qp, inbound))
         return RESPONSE_RNR;
-    complete(inbound, burst, false, 0);
+    complete(inbound, burst, 0, 0);
     return RESPONSE_ACK;
 }
 
@@ -309,8 +312,8 @@ static uint16_t checksum(const void *header)
     return ~(sum + (sum >> 16));
 }
 
-/* An IPv6-style header, or an IPv4 header in the last twenty bytes. */
-static void build_grh(uint8_t grh[GRH_SIZE], const struct burst *burst)
+/* An IPv6-style header, or an IPv4 header in the last twenty bytes. Returns the CQE's flags. */
+static uint32_t build_grh(uint8_t grh[GRH_SIZE], const struct burst *burst)
 {
     const struct mlx5_wqe_av *av = burst->wqe->av;
     unsigned index = be32toh(av->grh_gid_fl) >> 20 & 0xff;
@@ -328,7 +331,7 @@ static void build_grh(uint8_t grh[GRH_SIZE], const struct burst *burst)
         memcpy(&header.daddr, av->rgid + 12, sizeof(header.daddr));
         header.check = checksum(&header);
         memcpy(grh + GRH_SIZE - sizeof(header), &header, sizeof(header));
-        return;
+        return CQE_HAS_GRH | CQE_IPV4;
     }
 
     struct ibv_grh header = {.version_tclass_flow = htobe32(6U << 28 | av->tclass << 20),
@@ -339,6 +342,7 @@ static void build_grh(uint8_t grh[GRH_SIZE], const struct burst *burst)
 
     memcpy(header.dgid.raw, av->rgid, sizeof(header.dgid));
     memcpy(grh, &header, sizeof(header));
+    return CQE_HAS_GRH | (index % 2 ? CQE_IPV6 : 0);
 }
 
 void responder_receive_datagram(struct qp *qp, const struct burst *burst)
@@ -356,9 +360,8 @@ void responder_receive_datagram(struct qp *qp, const struct burst *burst)
         trace(&qp->object, "drops a datagram: wrong Q_Key, too long, or no receive is posted");
         return;
     }
-    if (global)
-        build_grh(grh, burst);
 
+    uint32_t flags = global ? build_grh(grh, burst) : 0;
     uint8_t syndrome = scatter(&qp->inbound, 0, global ? grh : NULL, GRH_SIZE)
                            ?: scatter(&qp->inbound, GRH_SIZE, burst->data, burst->length);
 
@@ -366,6 +369,6 @@ void responder_receive_datagram(struct qp *qp, const struct burst *burst)
         complete_in_error(&qp->inbound, syndrome, 0);
         qp_enter_error(qp);
     } else {
-        complete(&qp->inbound, burst, global, 0);
+        complete(&qp->inbound, burst, flags, 0);
     }
 }
