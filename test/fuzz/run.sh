@@ -19,6 +19,6 @@ for target; do
     mkdir -p "$corpus"
     "../$target" --write-seeds "$corpus"
     echo "== $target"
-    "$target" -max_total_time="$seconds" -max_len=65536 -verbosity=0 -print_final_stats=1 \
-        -artifact_prefix="${target##*/}-" "$corpus"
+    "$target" -max_total_time="$seconds" -timeout=10 -max_len=65536 -verbosity=0 -print_final_stats=1 \
+        -print_funcs=0 -artifact_prefix="${target##*/}-" "$corpus"
 done

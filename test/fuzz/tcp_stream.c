@@ -19,6 +19,7 @@ enum {
 static struct uct_iface *iface;
 static struct ucs_poller poller;
 static struct uct_link *the_link;
+static int listener = -1;
 static char *placed;
 static bool over;
 static unsigned messages;
@@ -92,7 +93,6 @@ static void open_iface(void)
 
 static int be_dialled(void)
 {
-    static int listener = -1;
     static uint16_t port;
     uint8_t address[UCT_IP_PACKED_MAX];
     struct uct_dial dial = {.address = address, .uid = UID};
@@ -151,9 +151,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     setsockopt(fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
     close(fd);
-    /* Whatever it was sent, the connection must end. */
-    while (the_link ? !over : iface->active)
+    /* Whatever it was sent, the connection must end, and so must any that it was asked to redial.
+     */
+    while (the_link ? !over : iface->active) {
         settle();
+        close(accept(listener, NULL, NULL));
+    }
     if (the_link)
         iface->transport->disconnect(the_link, UCS_ERR_CANCELED);
     return 0;

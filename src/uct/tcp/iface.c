@@ -74,7 +74,7 @@ static unsigned call_due(struct tcp_iface *iface)
         ucs_list_detach(&link->due);
         if (!link->out.lent_unsent)
             tcp_complete(&link->out.lent_completion, UCS_OK);
-        if (link->unwatched && link->super.ready)
+        if (link->unwatched && link->watch.fd >= 0 && !link->closing)
             tcp_link_fail(link, UCS_ERR_NO_MEMORY, "cannot watch the socket");
     }
     return count;

@@ -5,7 +5,6 @@
 #include "ucs/process.h"
 
 #include <errno.h>
-#include <linux/filter.h>
 #include <linux/tcp.h>
 #include <stdlib.h>
 
@@ -119,7 +118,7 @@ static void note_read(struct tcp_iface *iface, struct tcp_link *link)
     iface->idle_polls = 0;
     iface->streak = link == iface->last ? iface->streak + 1 : 1;
     iface->last = link;
-    if (iface->streak < HOT_STREAK || link == previous || !link->super.ready)
+    if (iface->streak < HOT_STREAK || link == previous || link->watch.fd < 0)
         return;
     iface->hot = link;
     tcp_link_watch(link);
@@ -218,7 +217,7 @@ static void retire(struct tcp_link *link)
 
     iface->hot = iface->hot == link ? NULL : iface->hot;
     iface->last = NULL;
-    link->super.ready = link->parked = false;
+    link->parked = false;
     link->out.limit = 0;
     ucs_list_detach(&link->due);
     tcp_buffer_release(iface, &link->in.buffer);
@@ -232,31 +231,18 @@ void tcp_link_fail(struct tcp_link *link, ucs_status_t status, const char *cause
 
     snprintf(reason, sizeof(reason), "%s%s%s", link->record->remote,
              *link->record->remote ? ": " : "", cause);
+    link->error = ENOTCONN;
     retire(link);
     tcp_drop_output(link);
     ucs_poller_drop(host->poller, &link->watch);
     host->failed(&link->super, status, reason);
 }
 
-/*
- * The kernel goes on sending after a close, but gives up if the peer has sent any payload. So none
- * is left unread, and a filter cuts later packets down to their headers.
- */
-static void abandon_socket(const struct tcp_link *link)
-{
-    struct sock_filter keep_header = BPF_STMT(BPF_RET | BPF_K, 1);
-    const struct sock_fprog filter = {1, &keep_header};
-
-    if (!link->error && link->out.confirmed < link->out.written &&
-        !tcp_is_acknowledged(link, link->out.written))
-        setsockopt(link->watch.fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof(filter));
-    discard_input(link);
-}
-
 void tcp_link_free(struct tcp_link *link)
 {
+    /* The kernel goes on sending after a close, but not if any input was left unread. */
     if (link->watch.fd >= 0)
-        abandon_socket(link);
+        discard_input(link);
     ucs_poller_drop(link->super.iface->host->poller, &link->watch);
     tcp_drop_output(link);
     ucs_list_remove(&link->due);
@@ -270,6 +256,7 @@ void tcp_disconnect(struct uct_link *super, ucs_status_t status)
     struct tcp_iface *iface = tcp_iface(super->iface);
     struct tcp_output *out = &link->out;
 
+    super->ready = false;
     out->lent_unsent = 0;
     if (out->tail != out->head)
         tcp_push(link);

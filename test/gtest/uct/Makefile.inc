@@ -3,6 +3,7 @@ EXTRA_DIST += test/gtest/uct/check.sh
 if HAVE_GTEST
 # The layers below UCP, linked in directly.
 check_PROGRAMS += test/gtest/gtest_uct
+TESTS += test/gtest/uct/check.sh
 test_gtest_gtest_uct_CPPFLAGS = $(gtest_cppflags)
 test_gtest_gtest_uct_LDADD = $(gtest_ldadd) libweft_uct.la libweft_ucs.la
 test_gtest_gtest_uct_SOURCES = \

@@ -115,6 +115,8 @@ Host::Host(const std::string &transport) : uct_host(), settings(), events(), dev
     config = &settings;
     poller = &events;
     uid = ucs_random();
+    may_sleep = true;
+    wake_types = ~0U;
     accept = on_hello;
     ready = [](uct_link *link) { EXPECT_TRUE(called_about(link).link->ready); };
     failed = on_failure;

@@ -174,14 +174,14 @@ TEST_F(Tcp, DeliversItsBacklogAfterADisconnectWithInputStillComing)
     run_until([&] { return ucs_list_empty(&tcp_iface(a->iface)->links); }, "the socket to close");
 }
 
-TEST_F(Tcp, DeliversWhatTheKernelHoldsAfterItsIfaceHasClosed)
+TEST_F(Tcp, DeliversWhatTheKernelHoldsAfterClosingWithUnreadInput)
 {
     size_t count = 0;
     for (; counters(*near).stalls == 0; count++)
         ASSERT_TRUE(near->try_send(numbered(count, 100 * KiB)));
     ASSERT_TRUE(far->try_send(numbered(0, 8)));
     a.reset();
-    run_until([&] { return far->try_send(numbered(0, 8)), far->failure != UCS_OK; }, "the end");
+    await_failure(*far);
     for (size_t n = 0; n + 1 < count; n++)
         far->expect(numbered(n, 100 * KiB));
 }

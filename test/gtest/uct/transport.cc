@@ -180,6 +180,7 @@ TEST_P(Link, ReportsADisconnectAfterWhatWasFlushed)
     near->disconnect();
     await_failure(*far);
     EXPECT_EQ(UCS_ERR_CONNECTION_RESET, far->failure) << far->reason;
+    EXPECT_TRUE(far->link->ready);
     expect_stream(*far, 200, 1000);
 }
 
@@ -507,7 +508,7 @@ TEST_P(Rma, TouchesExactlyItsRange)
         add_and_swap(target);
 }
 
-TEST_P(Rma, FlushCoversEveryPut)
+TEST_P(Rma, FlushCoversThePutsWithNoCompletion)
 {
     const size_t size = 24, count = 3000;
     Region source(*a, pattern(size * count, 1)), target(*b, blank(size * count));
@@ -520,11 +521,13 @@ TEST_P(Rma, FlushCoversEveryPut)
         post(rma);
     }
     near->flush();
-    EXPECT_TRUE(same(source.bytes, target.bytes));
+    for (size_t n = 1; n < count && size <= a->iface->max_rma_copy; n += 2)
+        ASSERT_TRUE(holds(&target.bytes[n * size], slice(source.bytes, n * size, size))) << n;
     for (Completion &done : a->completions) {
         run_until([&] { return done.calls != 0; }, "a completion");
         EXPECT_EQ(UCS_OK, done.status);
     }
+    EXPECT_TRUE(same(source.bytes, target.bytes));
 }
 
 TEST_P(Rma, EndsOnDisconnectAndTouchesNothingAfterwards)
