@@ -108,7 +108,7 @@ choose_path() {
 
     wrapper=(env "UCX_TLS=$transport,self" "$weft" run)
     case $path,$flavor,$transport in
-    Weft,*) ;;
+    Weft,*) wrapper+=(--stats) ;;
     UCX,*) wrapper+=(env -u LD_PRELOAD) ;;
     own,openmpi,shm) wrapper=(env OMPI_MCA_pml=ob1 'OMPI_MCA_btl=self,vader') ;;
     own,openmpi,tcp)
@@ -136,8 +136,10 @@ mpi_round() {
             : >errors
             if ! "run_$1" >figures || [[ ! -s figures ]]; then
                 cause="no result: $(grep -m1 '[[:alpha:]]' errors || true)" failed=1
-                echo >figures
+            elif [[ $path == Weft ]] && ! grep -qE "^weft: .* $2 sent [1-9]" errors; then
+                cause="the job's messages did not go through Weft" failed=1
             fi
+            [[ -z $cause ]] || echo >figures
             jq -Rc --arg title "${titles[$1]} over $2" --argjson round "$3" --arg error "$cause" \
                 --arg contender "$mpi_name, ${path/own/its own $2}" '{$title, $contender, $round} +
                 if $error != "" then {$error} else split("|") | {metric: .[0], value: (.[1] | tonumber)} end' \

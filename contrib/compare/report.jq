@@ -23,8 +23,8 @@ def others($title): libraries as $names |
   table($title; ["Case", "Unit"] + $names + ["Ratio"];
     .[] | [.title, .unit, figure($names[]), (ratio("Weft") | short)]);
 
-def scale: table("Weft as queues and peers grow"; ["Case", "Transport", "Number", "Result"];
-  .[] | [.title, .transport, .window, "\(figure("Weft")) \(.unit)"]);
+def scale: table("Weft as queues and peers grow"; ["Case", "Transport", "Number", "Result", "Unit"];
+  .[] | [.title, .transport, .window, figure("Weft"), .unit]);
 
 def sweeps: table("Size sweeps";
     ["Sweep", "Sizes", "Median ratio", "Lowest ratio", "at bytes", "Sizes below 0.95"];

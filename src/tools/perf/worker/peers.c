@@ -10,7 +10,10 @@ static ucp_listener_h listener;
 static ucp_conn_request_h pending;
 static struct sockaddr_storage listener_address;
 static socklen_t listener_address_length;
-static ucp_worker_h *idle_workers;
+static struct {
+    ucp_worker_h worker;
+    ucp_ep_h ep;
+} * idle;
 
 static void on_connection(ucp_conn_request_h request, void *arg)
 {
@@ -103,11 +106,11 @@ void perf_open_idle_peers(const void *address)
     files.rlim_cur = files.rlim_max;
     perf_require(setrlimit(RLIMIT_NOFILE, &files), "raise the limit on open files");
     if (run.leads)
-        idle_workers = perf_allocate(run.job.window * sizeof(*idle_workers));
+        idle = perf_allocate(run.job.window * sizeof(*idle));
     for (unsigned i = 0; i < run.job.window; i++) {
         if (run.leads) {
-            session.worker = idle_workers[i] = perf_create_worker();
-            session.ep = perf_create_ep(session.worker, address);
+            session.worker = idle[i].worker = perf_create_worker();
+            session.ep = idle[i].ep = perf_create_ep(session.worker, address);
             perf_signal();
             perf_expect(perf_complete(session.worker, ucp.ep_flush_nbx(session.ep, &plain)),
                         "ucp_ep_flush_nbx");
@@ -121,7 +124,9 @@ void perf_open_idle_peers(const void *address)
 
 void perf_close_idle_peers(void)
 {
-    for (unsigned i = 0; idle_workers && i < run.job.window; i++)
-        ucp.worker_destroy(idle_workers[i]);
-    free(idle_workers);
+    for (unsigned i = 0; idle && i < run.job.window; i++) {
+        perf_complete(idle[i].worker, ucp.ep_close_nbx(idle[i].ep, &plain));
+        ucp.worker_destroy(idle[i].worker);
+    }
+    free(idle);
 }

@@ -164,10 +164,10 @@ static void close_session(void)
     perf_share(NULL, 0, 0);
     if (plans[run.c->loop].close)
         plans[run.c->loop].close();
+    perf_close_idle_peers();
     /* Its status is of no interest: the peer is closing too. */
     perf_complete(session.worker, ucp.ep_close_nbx(session.ep, &plain));
     perf_share(NULL, 0, 0);
-    perf_close_idle_peers();
     ucp.worker_destroy(session.worker);
     perf_close_lanes();
     ucp.cleanup(session.context);
