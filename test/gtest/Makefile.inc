@@ -1,5 +1,7 @@
 EXTRA_DIST += test/gtest/run.sh
 
+.PHONY: check-long
+
 if HAVE_GTEST
 # What a googletest program adds to its _CPPFLAGS and _LDADD. The library holds main().
 gtest_cppflags = $(AM_CPPFLAGS) -I$(top_srcdir)/test/gtest $(GTEST_CFLAGS)
@@ -37,7 +39,6 @@ test_gtest_gtest_ucp_SOURCES = \
 	test/gtest/ucp/test_thread.cc
 
 # Messages over 4 GiB and a million wake-ups: minutes, and 9 GiB of memory.
-.PHONY: check-long
 check-long: all test/gtest/gtest_ucp
 	$(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh -f 'Long*'
 endif
