@@ -165,13 +165,13 @@ unsigned ucp_address_choose(const struct ucp_worker *worker, const struct ucp_ad
     return worker->iface_count;
 }
 
-static const char *list_transports(const struct ucp_address *address, char *text, size_t size)
+const char *ucp_address_transports(const struct ucp_address *address, char *text, size_t size)
 {
     struct ucp_remote_iface remote;
     unsigned listed = 1U << UCT_SELF;
     size_t length = 0;
 
-    for (size_t cursor = 0; ucp_address_next(address, &cursor, &remote);) {
+    for (size_t cursor = 0; length < size && ucp_address_next(address, &cursor, &remote);) {
         if (!(listed & 1U << remote.transport))
             length += (size_t)snprintf(text + length, size - length, "%s%s", length ? ", " : "",
                                        uct_transport_names[remote.transport]);
@@ -189,10 +189,11 @@ ucs_status_t ucp_address_check_reach(const struct ucp_worker *worker,
 
     if (ucp_address_choose(worker, address, 0, &remote) < worker->iface_count)
         return UCS_OK;
-    return ucs_fail(
-        UCS_ERR_UNREACHABLE,
-        "cannot reach %s: it offers %s, we offer %s (UCX_TLS=%s, UCX_NET_DEVICES=%s). "
-        "Add a shared transport to UCX_TLS, or a shared network to UCX_NET_DEVICES.",
-        ucp_address_name(address, name), list_transports(address, theirs, sizeof(theirs)),
-        list_transports(worker->address, ours, sizeof(ours)), config->transports, config->devices);
+    return ucs_fail(UCS_ERR_UNREACHABLE,
+                    "cannot reach %s: it offers %s, we offer %s (UCX_TLS=%s, UCX_NET_DEVICES=%s). "
+                    "Add a shared transport to UCX_TLS, or a shared network to UCX_NET_DEVICES.",
+                    ucp_address_name(address, name),
+                    ucp_address_transports(address, theirs, sizeof(theirs)),
+                    ucp_address_transports(worker->address, ours, sizeof(ours)), config->transports,
+                    config->devices);
 }

@@ -190,6 +190,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *given)
         ucp_data_init_plain(&request->data, NULL, 0);
         ep->flags |= UCP_EP_CLOSED;
         worker->record->endpoints_closed += was_open;
+        ucp_ep_describe(ep);
         if (ep->flags & UCP_EP_ENDED)
             ucs_list_detach(&ep->in_attention);
         ucp_stream_end(ep, UCS_ERR_CANCELED);

@@ -84,8 +84,7 @@ static ucs_status_t start(struct ucp_context *context, const ucp_params_t *param
         status = ucs_config_read(&context->config, NULL, NULL);
     if (status != UCS_OK)
         return status;
-    context->record = ucs_publish(&ucp_context_schema, NULL, "%s", context->name);
-    if (!context->record)
+    if (!ucp_context_publish(context))
         return UCS_ERR_NO_MEMORY;
     *ucs_process->log_level = (uint32_t)context->config.log_level;
     status =

@@ -46,7 +46,7 @@ struct ucp_context {
     ucp_request_cleanup_callback_t request_cleanup;
     pthread_rwlock_t regions_lock;
     struct ucs_table regions;
-    void *record;
+    struct ucp_context_record *record;
     char name[UCP_ENTITY_NAME_MAX];
 };
 
@@ -105,6 +105,7 @@ struct ucp_worker {
 
     struct ucp_context *context;
     struct ucp_worker_record *record;
+    uint64_t next_stock; /* when the posted receives may be counted again */
     struct ucp_address *address;
     ucs_thread_mode_t thread_mode;
     uint64_t secret, client_id;
@@ -163,6 +164,7 @@ struct ucp_ep {
     struct uct_link *bulk[UCP_BULK_LINKS];
     struct ucp_peer *peer;
     uint32_t pair;
+    uint32_t requests;   /* in `ordered` and `others` */
     uint32_t references; /* from the application's handle, and from stored messages */
     uint64_t deadline;   /* when to stop waiting for the second of two links to fail */
     struct ucs_list in_peer, in_blocked, in_attention, in_dirty;
@@ -231,6 +233,7 @@ unsigned ucp_address_choose(const struct ucp_worker *worker, const struct ucp_ad
 /* Logs why, if the worker shares no transport with the address. */
 ucs_status_t ucp_address_check_reach(const struct ucp_worker *worker,
                                      const struct ucp_address *address);
+const char *ucp_address_transports(const struct ucp_address *address, char *text, size_t size);
 const char *ucp_address_name(const struct ucp_address *address, char name[UCP_PEER_NAME_MAX]);
 
 /* endpoint.c */

@@ -98,7 +98,8 @@ bool ucp_ep_publish(struct ucp_ep *ep)
 
     if (ep->record)
         return true;
-    ep->record = ucs_publish(&ucp_ep_schema, ep->worker->record, "%s", name_of(ep, name));
+    ep->record = ucs_publish(ep->handshake ? &ucp_socket_ep_schema : &ucp_ep_schema,
+                             ep->worker->record, "%s", name_of(ep, name));
     ucp_ep_describe(ep);
     return ep->record;
 }
@@ -249,10 +250,13 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
         apply_params(ep, params);
         ucp_ep_set_peer(ep, ep->peer);
         ucp_ep_expose(ep);
+        ucp_ep_describe(ep);
         ucp_stream_update(ep);
         if (ep->flags & UCP_EP_ENDED)
             ucp_ep_report_failure(ep);
         *result = ep;
+    } else {
+        worker->record->endpoints_refused++;
     }
     ucp_worker_leave(worker);
     return status;

@@ -23,6 +23,7 @@ struct ucp_listener {
     struct ucs_list greeting; /* clients that have yet to say who they are, oldest first */
     ucp_listener_conn_handler_t on_request;
     ucp_listener_accept_handler_t on_endpoint;
+    struct ucp_socket_record *record;
 };
 
 /* One side of the exchange. */
@@ -41,14 +42,22 @@ struct ucp_conn_request {
     } in;
 };
 
+static struct ucp_socket_record describe(const struct sockaddr_storage *address)
+{
+    /* The port is in the same place in both families. */
+    struct ucp_socket_record record = {"?", ntohs(((const struct sockaddr_in *)address)->sin_port)};
+
+    getnameinfo((const struct sockaddr *)address, sizeof(*address), record.ip, sizeof(record.ip),
+                NULL, 0, NI_NUMERICHOST);
+    return record;
+}
+
 static const char *format(const struct sockaddr_storage *address, char text[UCP_PEER_NAME_MAX])
 {
-    char host[INET6_ADDRSTRLEN] = "?", port[8] = "?";
+    const struct ucp_socket_record parts = describe(address);
 
-    getnameinfo((const struct sockaddr *)address, sizeof(*address), host, sizeof(host), port,
-                sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(text, UCP_PEER_NAME_MAX,
-             address->ss_family == AF_INET6 ? "[%.39s]:%.5s" : "%.39s:%.5s", host, port);
+    snprintf(text, UCP_PEER_NAME_MAX, address->ss_family == AF_INET6 ? "[%.39s]:%u" : "%.39s:%u",
+             parts.ip, parts.port);
     return text;
 }
 
@@ -195,7 +204,9 @@ static void attach(struct ucp_ep *ep, struct ucp_conn_request *request, uint32_t
     request->ep = ep;
     if (!ucp_ep_publish(ep) ||
         ucs_poller_watch(&ep->worker->poller, &request->watch, events) != UCS_OK)
-        ucp_ep_out_of_memory(ep);
+        return ucp_ep_out_of_memory(ep);
+    ep->record->local = describe(&request->local);
+    ep->record->remote = describe(&request->remote);
 }
 
 /* The client */
@@ -479,6 +490,11 @@ static ucs_status_t start_listening(struct ucp_listener *listener,
         return ucs_fail(ucs_errno_status(error), "cannot listen on %s: %s", format(&address, name),
                         strerrordesc_np(error));
     }
+    getsockname(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
+    listener->record = ucs_publish(&ucp_listener_schema, listener->worker->record, "%d", fd);
+    if (!listener->record)
+        return UCS_ERR_NO_MEMORY;
+    *listener->record = describe(&address);
 
     const ucs_status_t status = ucs_timer_open(&listener->timer, poller, on_timer);
 
@@ -525,6 +541,7 @@ void ucp_listener_destroy(ucp_listener_h listener)
     ucs_poller_drop(&worker->poller, &listener->watch);
     ucs_poller_drop(&worker->poller, &listener->timer.watch);
     ucs_list_remove(&listener->list);
+    ucs_unpublish(listener->record);
     free(listener);
     ucp_worker_leave(worker);
 }

@@ -166,6 +166,10 @@ static ucs_status_t share(struct ucp_mem *memh)
     }
     pthread_rwlock_wrlock(&context->regions_lock);
     memh->region = ucs_table_add(&context->regions, memh, salt);
+    if (memh->region) {
+        context->record->regions++;
+        context->record->region_bytes += memh->length;
+    }
     pthread_rwlock_unlock(&context->regions_lock);
     return memh->region ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
@@ -205,6 +209,8 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
     if (memh->region) {
         pthread_rwlock_wrlock(&context->regions_lock);
         ucs_table_remove(&context->regions, memh->region);
+        context->record->regions--;
+        context->record->region_bytes -= memh->length;
         pthread_rwlock_unlock(&context->regions_lock);
     }
     ucp_keys_release(memh->keys);

@@ -252,6 +252,7 @@ static UCS_NOINLINE void resume(struct ucp_worker *worker)
     atomic_store_explicit(&worker->duty.look_round, false, memory_order_relaxed);
     atomic_store_explicit(&worker->duty.sleeping, false, memory_order_relaxed);
     worker->host.wake_types = 0;
+    ucp_worker_take_stock(worker);
 }
 
 unsigned ucp_worker_progress(ucp_worker_h worker)

@@ -39,6 +39,14 @@ static void transport_done(struct uct_completion *completion, ucs_status_t statu
     ucp_request_drop_hold(request, status);
 }
 
+static void count_pending(struct ucp_ep *ep, int change)
+{
+    ep->requests += change;
+    ep->worker->record->pending_requests += change;
+    if (ep->record)
+        ep->record->pending_requests = ep->requests;
+}
+
 void ucp_request_bind(struct ucp_request *request, struct ucp_ep *ep)
 {
     request->flags |= UCP_REQUEST_BOUND;
@@ -51,9 +59,11 @@ void ucp_request_bind(struct ucp_request *request, struct ucp_ep *ep)
     request->owned = NULL;
     request->keys = NULL;
     ucs_list_init(&request->queue);
-    if (ep)
-        ucs_list_append(request->flags & UCP_REQUEST_ORDERED ? &ep->ordered : &ep->others,
-                        &request->in_ep);
+    if (!ep)
+        return;
+    ucs_list_append(request->flags & UCP_REQUEST_ORDERED ? &ep->ordered : &ep->others,
+                    &request->in_ep);
+    count_pending(ep, 1);
 }
 
 struct ucp_request *ucp_request_for_ep(struct ucp_ep *ep, const void *buffer, size_t count,
@@ -158,9 +168,11 @@ static void unbind(struct ucp_request *request)
     if (request->owned)
         free(request->owned);
     request->flags &= ~UCP_REQUEST_BOUND;
-    if (ep)
-        ucs_list_remove(&request->in_ep);
-    if (ep && ep->flags & (UCP_EP_CLOSED | UCP_EP_HEARD_BYE | UCP_EP_MUST_MOVE) &&
+    if (!ep)
+        return;
+    ucs_list_remove(&request->in_ep);
+    count_pending(ep, -1);
+    if (ep->flags & (UCP_EP_CLOSED | UCP_EP_HEARD_BYE | UCP_EP_MUST_MOVE) &&
         !ucp_ep_has_requests(ep))
         ucp_ep_attend(ep);
 }

@@ -152,6 +152,7 @@ bool ucp_worker_serve(struct ucs_duty *duty)
 
     const bool armed = rounds < ROUNDS_PER_VISIT && arm_ifaces(worker);
 
+    duty->revisit = ucp_worker_take_stock(worker);
     ucp_worker_set_background(worker, false);
     /* We may have taken the very event that the application is sleeping on. */
     if (duty->sleeping && (rounds || needs_application(worker))) {

@@ -90,7 +90,12 @@ static ucs_status_t start(struct ucp_worker *worker, const ucp_worker_params_t *
         (status = open_ifaces(worker)) != UCS_OK)
         return status;
     worker->address = ucp_address_pack(worker, false);
-    return worker->address ? ucs_duty_start(&worker->duty, worker->poller.fd) : UCS_ERR_NO_MEMORY;
+    if (!worker->address)
+        return UCS_ERR_NO_MEMORY;
+    ucp_address_name(worker->address, worker->record->address_name);
+    ucp_address_transports(worker->address, worker->record->transports,
+                           sizeof(worker->record->transports));
+    return ucs_duty_start(&worker->duty, worker->poller.fd);
 }
 
 ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t *params,

@@ -84,7 +84,7 @@ static void take_over(struct ucs_duty *duty)
     const bool armed =
         duty->serve(duty) && ucs_poller_watch(&background.poller, &duty->events, EPOLLIN) == UCS_OK;
 
-    look_in(duty, armed ? 0 : 10 * UCS_MICROSECOND);
+    look_in(duty, armed ? duty->revisit : 10 * UCS_MICROSECOND);
     ucs_lock_end_visit(&duty->lock);
 }
 

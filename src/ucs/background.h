@@ -20,6 +20,7 @@ struct ucs_duty {
     /* Both run with the lock held. `serve` returns whether the descriptor can now be waited on. */
     bool (*serve)(struct ucs_duty *duty);
     void (*at_exit)(struct ucs_duty *duty);
+    uint64_t revisit; /* `serve` may ask to run again after these nanoseconds, under a second */
 
     /* The thread's own. */
     struct ucs_watch tick, events;

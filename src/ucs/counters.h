@@ -12,9 +12,9 @@ enum ucs_field_type {
     UCS_FIELD_NUMBER, /* an unsigned integer of 1, 2, 4 or 8 bytes */
     UCS_FIELD_SIGNED,
     UCS_FIELD_HEX,
-    UCS_FIELD_PSN,  /* a free-running uint32_t, shown masked to 24 bits */
-    UCS_FIELD_TEXT, /* a char array, not always terminated */
-    UCS_FIELD_TYPES
+    UCS_FIELD_PSN,     /* a free-running uint32_t, shown masked to 24 bits */
+    UCS_FIELD_TEXT,    /* a char array, not always terminated */
+    UCS_FIELD_HEX_LIST /* an array of uint64_t: how many follow, and then those */
 };
 
 struct ucs_field {

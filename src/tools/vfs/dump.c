@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static void print_entry(const char *name, const struct vfs_place *place, void *argument)
 {
@@ -76,8 +77,10 @@ static void add_process(struct vfs_process *process, void *argument)
 
 static void print_json(void)
 {
-    json_dumpf(json_document(), stdout, JSON_COMPACT);
-    putchar('\n');
+    char *text = vfs_allocated(json_dumps(json_document(), JSON_COMPACT));
+
+    puts(text);
+    free(text);
 }
 
 const struct vfs_format vfs_as_json = {add_process, print_json};

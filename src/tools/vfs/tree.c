@@ -115,7 +115,8 @@ static void start_schema(struct vfs_schema *schema, const char *kind)
 static void add_field(struct vfs_schema *schema, struct ucs_field field)
 {
     const bool readable = field.type == UCS_FIELD_TEXT ||
-                          (field.type < UCS_FIELD_TYPES && field.size <= 8 && powerof2(field.size));
+                          (field.type == UCS_FIELD_HEX_LIST && field.size >= 8) ||
+                          (field.type < UCS_FIELD_TEXT && field.size <= 8 && powerof2(field.size));
 
     if (!readable || schema->field_count == MAX_FIELDS || strlen(field.name) > MAX_FIELD_NAME)
         return;
@@ -382,12 +383,21 @@ static void read_number(const char *address, const struct ucs_field *field, stru
     }
 }
 
+static void read_list(const char *address, size_t size, char *text)
+{
+    const uint64_t count = load(address, 8), room = MIN(size, VFS_TEXT_BYTES) / 8;
+
+    *text = '\0';
+    for (size_t i = 1; i <= count && i < room; i++)
+        text += sprintf(text, "%s0x%" PRIx64, i > 1 ? " " : "", load(address + 8 * i, 8));
+}
+
 bool vfs_read(const struct vfs_record *record, const struct ucs_field *field,
               struct vfs_value *value)
 {
     if (!ucs_range_within(field->offset, field->size, 0, record->size))
         return false;
-    value->is_number = field->type != UCS_FIELD_TEXT && field->type != UCS_FIELD_HEX;
+    value->is_number = field->type < UCS_FIELD_TEXT && field->type != UCS_FIELD_HEX;
     value->negative = false;
     value->number = 0;
     if (field->type == UCS_FIELD_TEXT) {
@@ -396,6 +406,8 @@ bool vfs_read(const struct vfs_record *record, const struct ucs_field *field,
         *(char *)mempcpy(raw, record->contents + field->offset, MIN(field->size, VFS_TEXT_BYTES)) =
             '\0';
         escape(value->text, raw, "");
+    } else if (field->type == UCS_FIELD_HEX_LIST) {
+        read_list(record->contents + field->offset, field->size, value->text);
     } else {
         read_number(record->contents + field->offset, field, value);
     }
