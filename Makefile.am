@@ -40,6 +40,7 @@ include src/tools/Makefile.inc
 include src/sim/Makefile.inc
 include src/tools/perf/Makefile.inc
 include src/tools/vfs/Makefile.inc
+include src/tools/top/Makefile.inc
 include contrib/Makefile.inc
 include docs/Makefile.inc
 include test/Makefile.inc

@@ -22,6 +22,9 @@ static const struct command commands[] = {
 #ifdef HAVE_SIM
     {"sim", weft_sim_main, "Run a program on software RDMA adapters"},
 #endif
+#ifdef HAVE_NCURSES
+    {"top", weft_top_main, "Watch the traffic of running processes"},
+#endif
 };
 
 enum {

@@ -15,6 +15,10 @@ FUZZERS += test/fuzz/dgram
 test_fuzz_dgram_SOURCES = test/fuzz/dgram.c test/gtest/dgram/node.c $(fuzz_driver)
 test_fuzz_dgram_LDADD = $(fuzz_ldadd)
 
+FUZZERS += test/fuzz/pages
+test_fuzz_pages_SOURCES = test/fuzz/pages.c $(vfs_tree_sources) $(fuzz_driver)
+test_fuzz_pages_LDADD = $(fuzz_ldadd)
+
 check_PROGRAMS += $(FUZZERS)
 TESTS += $(FUZZERS)
 EXTRA_DIST += test/fuzz/run.sh

@@ -1,4 +1,4 @@
-vfs_tests = test/vfs/pages.py test/vfs/mount.py
+vfs_tests = test/vfs/pages.py test/vfs/mount.py test/vfs/traffic.py
 EXTRA_DIST += $(vfs_tests) test/vfs/harness.py
 
 if HAVE_JANSSON
@@ -8,6 +8,8 @@ if HAVE_FUSE
 AM_TESTS_ENVIRONMENT += export HAVE_FUSE=yes;
 endif
 
-check_PROGRAMS += test/vfs/publisher
+check_PROGRAMS += test/vfs/publisher test/vfs/peer
 test_vfs_publisher_LDADD = libweft_ucs.la
+test_vfs_peer_LDADD = lib/libucp.la
+test_vfs_peer_LDFLAGS = -no-install -Wl,-rpath,$(abs_top_builddir)/lib
 endif

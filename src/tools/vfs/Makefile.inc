@@ -11,6 +11,7 @@ bin_weft_SOURCES += \
 	src/tools/vfs/main.c \
 	src/tools/vfs/prometheus.c \
 	src/tools/vfs/vfs.h
+dist_man_MANS += docs/man/weft-vfs.1
 
 if HAVE_FUSE
 bin_weft_SOURCES += src/tools/vfs/filesystem.c src/tools/vfs/mount.c
