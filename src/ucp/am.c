@@ -271,7 +271,8 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *descriptor, voi
                                       size_t count, const ucp_request_param_t *given)
 {
     struct kept *kept = (struct kept *)descriptor - 1;
-    ucp_request_param_t param = {.op_attr_mask = given->op_attr_mask};
+    /* MPICH cannot cope with a receive that ends at once. */
+    const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FLAG_NO_IMM_CMPL};
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
 
     ucp_worker_enter(worker);
@@ -287,11 +288,6 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *descriptor, voi
             ucp_request_note(request, UCS_ERR_MESSAGE_TRUNCATED);
         else if (request->result == UCS_OK)
             request->result = ucp_data_unpack(&request->data, descriptor, kept->length);
-        /* MPICH cannot cope with a rendezvous that ends at once. */
-        if (kept->offerer)
-            param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        if (param.op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO)
-            param.recv_info = given->recv_info;
         free_kept(kept);
         result = ucp_request_return(request, &param);
     }
