@@ -1,6 +1,10 @@
 if HAVE_SIM
-bin_weft_SOURCES += \
-	src/tools/sim.c \
+bin_weft_SOURCES += src/tools/sim.c
+bin_weft_LDADD += libweft_sim.la
+dist_man_MANS += docs/man/weft-sim.1
+
+noinst_LTLIBRARIES += libweft_sim.la
+libweft_sim_la_SOURCES = \
 	src/sim/control.c \
 	src/sim/cq.c \
 	src/sim/device.c \

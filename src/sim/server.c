@@ -251,7 +251,11 @@ void server_turn(void)
     struct timespec timeout = {(time_t)(nap / second), (long)(nap % second)};
     struct epoll_event event;
 
-    if (epoll_pwait2(epoll_fd, &event, 1, nap == NEVER ? NULL : &timeout, NULL) != 1)
+    int ready = epoll_pwait2(epoll_fd, &event, 1, nap == NEVER ? NULL : &timeout, NULL);
+
+    if (ready < 0 && errno != EINTR)
+        error(SIM_EXIT_FAILURE, errno, "the engine needs Linux 5.14 or later: epoll_pwait2");
+    if (ready != 1)
         return;
 
     struct watch *watch = event.data.ptr;

@@ -19,6 +19,12 @@ FUZZERS += test/fuzz/pages
 test_fuzz_pages_SOURCES = test/fuzz/pages.c $(vfs_tree_sources) $(fuzz_driver)
 test_fuzz_pages_LDADD = $(fuzz_ldadd)
 
+if HAVE_SIM
+FUZZERS += test/fuzz/sim
+test_fuzz_sim_SOURCES = test/fuzz/sim.c $(fuzz_driver)
+test_fuzz_sim_LDADD = libweft_sim.la $(FUZZ_ENGINE)
+endif
+
 check_PROGRAMS += $(FUZZERS)
 TESTS += $(FUZZERS)
 EXTRA_DIST += test/fuzz/run.sh
