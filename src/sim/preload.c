@@ -26,10 +26,10 @@
 /* The definition that this library hides. Found on first use: hooks run before constructors. */
 #define NEXT(name)                                                                                 \
     ({                                                                                             \
-        static __typeof__(name) *_Atomic next;                                                     \
+        static void *_Atomic next;                                                                 \
         if (!next)                                                                                 \
             next = dlsym(RTLD_NEXT, #name);                                                        \
-        next;                                                                                      \
+        (__typeof__(name) *)next;                                                                  \
     })
 
 /* What programs built against glibc before 2.33, or with _FORTIFY_SOURCE, call. */
