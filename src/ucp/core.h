@@ -340,6 +340,11 @@ UCS_INLINE bool ucp_link_send(struct uct_link *link, unsigned type, uint64_t wor
     return link->transport->send(link, type, word, data, length);
 }
 
+static inline size_t ucp_link_part_size(const struct uct_link *link)
+{
+    return link->iface->best_part ? link->iface->best_part : link->max_message;
+}
+
 UCS_INLINE void ucp_ep_count_sent(const struct ucp_ep *ep, size_t length)
 {
     ep->record->messages_sent++;

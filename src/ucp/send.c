@@ -165,7 +165,8 @@ static bool send_packed(struct ucp_request *request, bool whole)
 {
     struct uct_link *link = request->ep->link;
     struct ucp_data *data = &request->data;
-    const size_t length = MIN(link->max_message, request->prefix_length + ucp_data_left(data));
+    const size_t length = MIN(whole ? link->max_message : ucp_link_part_size(link),
+                              request->prefix_length + ucp_data_left(data));
     size_t filled = MIN(request->prefix_length, length), packed = 1;
     char *room = link->transport->reserve(link, length);
 
@@ -204,7 +205,7 @@ static bool send_part(struct ucp_request *request, bool whole)
             return false;
         request->holds++;
     } else {
-        length = MIN(length, link->max_message);
+        length = whole ? length : MIN(length, ucp_link_part_size(link));
         if (!ucp_link_send(link, request->type, request->word, next, length))
             return false;
     }

@@ -48,6 +48,31 @@ static inline bool ucs_range_within(uint64_t address, uint64_t length, uint64_t 
     return length <= size && address - base <= size - length;
 }
 
+UCS_INLINE void ucs_prefetch_for_write(const void *address)
+{
+#ifdef __x86_64__
+    /* The builtin only reads, unless the whole build is for newer processors. */
+    __asm__("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
+/*
+ * memcpy into lines that another core holds. A string instruction overwrites them without fetching
+ * them first, which between distant cores is up to four times faster; libc does not always use one.
+ */
+UCS_INLINE void ucs_copy_over(void *to, const void *from, size_t length)
+{
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+    if (length >= 960) {
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
+        return;
+    }
+#endif
+    memcpy(to, from, length);
+}
+
 /* memcpy that makes no call for the small sizes which set the message rate. */
 UCS_INLINE void ucs_copy(void *to, const void *from, size_t length)
 {

@@ -7,7 +7,8 @@ libweft_uct_la_SOURCES = \
 	src/uct/self.c \
 	src/uct/shm/connect.c \
 	src/uct/shm/copy.c \
-	src/uct/shm/ring.c \
+	src/uct/shm/receive.c \
+	src/uct/shm/send.c \
 	src/uct/shm/segment.h \
 	src/uct/shm/shm.c \
 	src/uct/shm/shm.h \

@@ -181,7 +181,8 @@ struct uct_iface {
     struct uct_host *host;
     bool active; /* the transport's to set: poll is called only while it is true */
 
-    size_t min_rma; /* smaller puts and gets are faster as messages */
+    size_t best_part; /* of a long transfer sent as messages, if not max_message; else 0 */
+    size_t min_rma;   /* smaller puts and gets are faster as messages */
     size_t max_rma;
     size_t max_rma_copy; /* puts and gets up to this need no local registration */
     bool atomics;

@@ -49,7 +49,7 @@ static const struct ucs_schema schema = {"shm", sizeof(struct shm_link_record), 
 
 static size_t segment_size(size_t ring_size)
 {
-    return SHM_CONTROL_SIZE + 2 * ring_size;
+    return sizeof(struct shm_segment) + 2 * ring_size;
 }
 
 /* Gives the length of the address, or 0 if the directory is not set or its name is too long. */
@@ -100,24 +100,27 @@ static struct shm_link *new_link(struct shm_iface *shm, int segment_fd, size_t r
 {
     struct shm_link *link =
         aligned_alloc(UCS_CACHE_LINE, ucs_align_up(sizeof(*link), UCS_CACHE_LINE));
-    char *segment = link ? mmap(NULL, segment_size(ring_size), PROT_READ | PROT_WRITE, MAP_SHARED,
-                                segment_fd, 0)
-                         : MAP_FAILED;
-    const size_t side = !dial;
+    struct shm_segment *segment = link ? mmap(NULL, segment_size(ring_size), PROT_READ | PROT_WRITE,
+                                              MAP_SHARED, segment_fd, 0)
+                                       : MAP_FAILED;
+    const uint32_t side = !dial;
 
     if (segment == MAP_FAILED) {
         free(link);
         return NULL;
     }
     *link = (struct shm_link){.mask = ring_size - 1,
-                              .out = segment + SHM_CONTROL_SIZE + !side * ring_size,
-                              .theirs = (struct shm_side *)segment + !side,
-                              .in = segment + SHM_CONTROL_SIZE + side * ring_size,
-                              .ours = (struct shm_side *)segment + side,
-                              .watch = {.fd = -1, .ready = on_socket},
-                              .segment = segment};
+                              .ours = &segment->sides[side],
+                              .theirs = &segment->sides[!side],
+                              .segment = segment,
+                              .side = side,
+                              .has_shuttle = !side,
+                              .out = segment->rings + side * ring_size,
+                              .in = segment->rings + !side * ring_size,
+                              .their_tray_start = UINT64_MAX,
+                              .watch = {.fd = -1, .ready = on_socket}};
     uct_link_init(&link->link, &shm->iface, dial);
-    link->link.max_message = SHM_MAX_MESSAGE;
+    link->link.max_message = MIN(ring_size / 4, SHM_MAX_MESSAGE);
     link->link.ready = true;
     ucs_list_append(&shm->hot, &link->list);
     shm->links++;
@@ -144,9 +147,7 @@ void shm_disconnect(struct uct_link *base, ucs_status_t status)
     struct shm_iface *shm = shm_iface_of(base->iface);
 
     link->ours->closed = true;
-    link->failed = true;
-    link->limit = 0;
-    base->rma = false;
+    shm_stop_sending(link);
     shm_copy_abort(link, status);
     ucs_poller_drop(shm->iface.host->poller, &link->watch);
     shm->cold_links -= ucs_list_empty(&link->list);
@@ -366,7 +367,7 @@ static void watch_again(struct shm_iface *shm, struct ucs_watch *watch)
         retry_later(shm, watch);
 }
 
-/* It also expires just to have the rings looked at once more: see commit in ring.c. */
+/* It also expires just to have the rings looked at once more: see commit in send.c. */
 static void on_timer(struct ucs_timer *timer)
 {
     struct shm_iface *shm = ucs_container_of(timer, struct shm_iface, timer);

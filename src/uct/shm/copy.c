@@ -15,8 +15,7 @@
 #endif
 
 enum {
-    BATCH_BYTES = 256 << 10,
-    SPLIT_FROM = 32 << 10, /* a lone operation of this size is worth halving */
+    BATCH_BYTES = 256 << 10
 };
 
 /* No pid is used again this soon after its process ends. */
@@ -36,8 +35,8 @@ struct shm_own_job {
     uint32_t length;
     enum uct_opcode opcode;
     struct shm_key key;
-    struct uct_completion *completion; /* on the last job of an operation */
-    ucs_status_t status;               /* UCS_INPROGRESS until we know */
+    struct uct_completion *completion;
+    ucs_status_t statuses[2]; /* UCS_INPROGRESS unless we copied that half ourselves */
 };
 
 /* Registrations only let the target check what it is asked to copy: nothing is pinned. */
@@ -145,50 +144,30 @@ static ucs_status_t copy(struct shm_link *link, bool writes, const struct iovec 
     return UCS_ERR_NO_PROGRESS;
 }
 
-/* Takes up to half of the open jobs, so as to leave some for the other end. */
-static unsigned claim(struct shm_side *origin, uint32_t posted, uint32_t *first)
+/* Of the other end's halves, it takes only one at a time, in case that end is about to. */
+static unsigned claim(struct shm_side *origin, uint32_t posted, unsigned *half, uint32_t *first)
 {
-    uint32_t claimed = atomic_load_explicit(&origin->claimed, memory_order_relaxed);
-    const uint32_t open = posted - claimed;
-    unsigned count = 0;
+    for (unsigned most = SHM_BATCH; most; most /= SHM_BATCH, *half ^= 1) {
+        uint32_t claimed = atomic_load_explicit(&origin->claimed[*half], memory_order_relaxed);
+        const uint32_t open = posted - claimed;
+        unsigned count = 0;
 
-    if (!open || open > SHM_JOBS)
-        return 0;
-    for (size_t bytes = 0; bytes < BATCH_BYTES && count < MIN((open + 1) / 2, SHM_BATCH); count++)
-        bytes += origin->jobs[(claimed + count) % SHM_JOBS].length;
-    *first = claimed;
-    return atomic_compare_exchange_strong(&origin->claimed, &claimed, claimed + count) ? count : 0;
+        if (!open || open > SHM_JOBS)
+            continue;
+        for (size_t bytes = 0; bytes < BATCH_BYTES && count < MIN(open, most); count++)
+            bytes += origin->jobs[(claimed + count) % SHM_JOBS].length / 2;
+        *first = claimed;
+        if (atomic_compare_exchange_strong(&origin->claimed[*half], &claimed, claimed + count))
+            return count;
+    }
+    return 0;
 }
 
 /* The origin */
 
-static void post(struct shm_link *link, const struct uct_rma *rma, size_t offset, size_t length,
-                 struct uct_completion *completion)
-{
-    struct shm_own_job *own = &link->jobs[link->posted % SHM_JOBS];
-    struct shm_job *job = &link->ours->jobs[link->posted++ % SHM_JOBS];
-
-    *own = (struct shm_own_job){.buffer = (char *)rma->buffer + offset,
-                                .at_target = rma->remote_address + offset,
-                                .length = (uint32_t)length,
-                                .opcode = rma->opcode,
-                                .completion = completion,
-                                .status = UCS_INPROGRESS};
-    memcpy(&own->key, rma->key, sizeof(own->key));
-    job->at_origin = (uintptr_t)own->buffer;
-    job->at_target = own->at_target;
-    job->registration = own->key.id;
-    job->length = own->length;
-    job->opcode = (uint16_t)own->opcode;
-    atomic_store_explicit(&job->state, SHM_JOB_OPEN, memory_order_relaxed);
-}
-
 bool shm_rma(struct uct_link *base, const struct uct_rma *rma)
 {
     struct shm_link *link = shm_link_of(base);
-    const size_t half = link->posted == link->completed && rma->length >= SPLIT_FROM
-                            ? ucs_align_up(rma->length / 2, UCS_CACHE_LINE)
-                            : 0;
 
     if (!base->rma || link->posted - link->completed == SHM_JOBS)
         return false;
@@ -196,14 +175,26 @@ bool shm_rma(struct uct_link *base, const struct uct_rma *rma)
         stop_copying(link, "out of memory");
         return false;
     }
-    if (half)
-        post(link, rma, 0, half, NULL);
-    post(link, rma, half, rma->length - half, rma->completion);
+
+    struct shm_own_job *own = &link->jobs[link->posted % SHM_JOBS];
+
+    *own = (struct shm_own_job){.buffer = rma->buffer,
+                                .at_target = rma->remote_address,
+                                .length = (uint32_t)rma->length,
+                                .opcode = rma->opcode,
+                                .completion = rma->completion,
+                                .statuses = {UCS_INPROGRESS, UCS_INPROGRESS}};
+    memcpy(&own->key, rma->key, sizeof(own->key));
+    link->ours->jobs[link->posted++ % SHM_JOBS] = (struct shm_job){(uintptr_t)own->buffer,
+                                                                   own->at_target,
+                                                                   own->key.id,
+                                                                   own->length,
+                                                                   (uint16_t)own->opcode,
+                                                                   {SHM_JOB_OPEN, SHM_JOB_OPEN}};
     /* Release: whoever claims a job sees all of it. */
     atomic_store_explicit(&link->ours->posted, link->posted, memory_order_release);
     link->record->outstanding = link->posted - link->completed;
     shm_warm(link);
-    base->iface->host->poll_soon(base->iface->host);
     return true;
 }
 
@@ -230,7 +221,7 @@ static bool go_together(const struct shm_own_job *a, const struct shm_own_job *b
            (!a->key.id_address || a->key.id == b->key.id);
 }
 
-static void do_own_jobs(struct shm_link *link, uint32_t first, unsigned count)
+static void do_own_jobs(struct shm_link *link, unsigned half, uint32_t first, unsigned count)
 {
     struct iovec here[SHM_BATCH], there[SHM_BATCH];
 
@@ -242,9 +233,9 @@ static void do_own_jobs(struct shm_link *link, uint32_t first, unsigned count)
         for (; run < count && go_together(leader, &link->jobs[(first + run) % SHM_JOBS]); run++) {
             const struct shm_own_job *job = &link->jobs[(first + run) % SHM_JOBS];
 
-            here[run] = (struct iovec){job->buffer, job->length};
-            there[run] = (struct iovec){(void *)(uintptr_t)job->at_target, job->length};
-            bytes += job->length;
+            here[run] = shm_half((uintptr_t)job->buffer, job->length, half);
+            there[run] = shm_half(job->at_target, job->length, half);
+            bytes += here[run].iov_len;
         }
 
         ucs_status_t status = check_key(link, &leader->key);
@@ -254,20 +245,38 @@ static void do_own_jobs(struct shm_link *link, uint32_t first, unsigned count)
         link->record->copies++;
         link->record->copied_bytes += status == UCS_OK ? bytes : 0;
         for (count -= run; run; run--)
-            link->jobs[first++ % SHM_JOBS].status = status;
+            link->jobs[first++ % SHM_JOBS].statuses[half] = status;
     }
 }
 
 static void complete_first(struct shm_link *link, ucs_status_t status)
 {
-    const struct shm_own_job *job = &link->jobs[link->completed++ % SHM_JOBS];
+    struct uct_completion *completion = link->jobs[link->completed++ % SHM_JOBS].completion;
 
     link->record->outstanding = link->posted - link->completed;
-    if (link->half_status != UCS_OK)
-        status = link->half_status;
-    link->half_status = job->completion ? UCS_OK : status;
-    if (job->completion)
-        job->completion->done(job->completion, status);
+    completion->done(completion, status);
+}
+
+/* How a half of the oldest job stands. One that the target gave back is copied now. */
+static ucs_status_t settle_half(struct shm_link *link, unsigned half)
+{
+    struct shm_own_job *job = &link->jobs[link->completed % SHM_JOBS];
+
+    if (job->statuses[half] != UCS_INPROGRESS)
+        return job->statuses[half];
+
+    const unsigned state = link->ours->jobs[link->completed % SHM_JOBS].states[half];
+
+    if (state == SHM_JOB_DONE) {
+        job->statuses[half] = UCS_OK;
+#ifdef HAVE_VALGRIND
+        if (job->opcode == UCT_GET)
+            VALGRIND_MAKE_MEM_DEFINED(job->buffer, job->length);
+#endif
+    } else if (state != SHM_JOB_OPEN) {
+        do_own_jobs(link, half, link->completed, 1);
+    }
+    return job->statuses[half];
 }
 
 static unsigned complete_jobs(struct shm_link *link)
@@ -275,18 +284,11 @@ static unsigned complete_jobs(struct shm_link *link)
     unsigned count = 0;
 
     for (; link->completed != link->posted; count++) {
-        struct shm_own_job *job = &link->jobs[link->completed % SHM_JOBS];
-        const unsigned state = link->ours->jobs[link->completed % SHM_JOBS].state;
+        const ucs_status_t first = settle_half(link, 0), second = settle_half(link, 1);
 
-        if (job->status == UCS_INPROGRESS && state == SHM_JOB_OPEN)
+        if (first == UCS_INPROGRESS || second == UCS_INPROGRESS)
             break;
-        if (job->status == UCS_INPROGRESS && state != SHM_JOB_DONE)
-            do_own_jobs(link, link->completed, 1);
-#ifdef HAVE_VALGRIND
-        if (job->status == UCS_INPROGRESS && job->opcode == UCT_GET)
-            VALGRIND_MAKE_MEM_DEFINED(job->buffer, job->length);
-#endif
-        complete_first(link, job->status == UCS_INPROGRESS ? UCS_OK : job->status);
+        complete_first(link, first == UCS_OK ? second : first);
     }
     return count;
 }
@@ -310,26 +312,30 @@ static unsigned help(struct shm_link *link)
         ucs_container_of(link->link.iface->device, struct shm_device, device);
     struct shm_side *origin = link->theirs;
     struct iovec here[SHM_BATCH];
-    unsigned opcode = 0, run = 0;
+    const uint32_t posted = atomic_load_explicit(&origin->posted, memory_order_acquire);
+    unsigned opcode = 0, run = 0, half = 1;
     size_t bytes = 0;
     uint32_t first;
-    const unsigned count =
-        claim(origin, atomic_load_explicit(&origin->posted, memory_order_acquire), &first);
+    /* The background thread would only take the core from the application. */
+    const bool willing = link->link.rma && !link->link.iface->host->wake_types;
+    const unsigned count = willing ? claim(origin, posted, &half, &first) : 0;
 
-    if (!count)
+    if (!count) {
+        link->helped_until = posted;
         return 0;
+    }
     pthread_rwlock_rdlock(&device->lock);
     for (; run < count; run++) {
         struct shm_job job;
 
-        memcpy(&job, &origin->jobs[(first + run) % SHM_JOBS], offsetof(struct shm_job, state));
+        memcpy(&job, &origin->jobs[(first + run) % SHM_JOBS], offsetof(struct shm_job, states));
         atomic_signal_fence(memory_order_seq_cst);
         if (!is_allowed(device, &job) || (run && job.opcode != opcode))
             break;
         opcode = job.opcode;
-        here[run] = (struct iovec){(void *)(uintptr_t)job.at_target, job.length};
-        origin->lent[run] = (struct iovec){(void *)(uintptr_t)job.at_origin, job.length};
-        bytes += job.length;
+        here[run] = shm_half(job.at_target, job.length, half);
+        origin->lent[run] = shm_half(job.at_origin, job.length, half);
+        bytes += here[run].iov_len;
     }
     /* Pairs with shm_copy_abort: either we see that it has closed, or it empties `lent`. */
     atomic_thread_fence(memory_order_seq_cst);
@@ -340,40 +346,50 @@ static unsigned help(struct shm_link *link)
     link->record->copies_for_peer += !!run;
     link->record->copied_bytes_for_peer += run ? bytes : 0;
     for (unsigned i = 0; i < count; i++)
-        atomic_store_explicit(&origin->jobs[(first + i) % SHM_JOBS].state,
+        atomic_store_explicit(&origin->jobs[(first + i) % SHM_JOBS].states[half],
                               i < run ? SHM_JOB_DONE : SHM_JOB_RETURNED, memory_order_release);
     return 1;
 }
 
 unsigned shm_copy_progress(struct shm_link *link)
 {
+    const uint32_t unfinished = link->posted - link->completed;
     uint32_t first = 0;
-    unsigned count = link->posted == link->completed ? 0 : claim(link->ours, link->posted, &first);
+    unsigned half = 0;
+    unsigned count = unfinished ? claim(link->ours, link->posted, &half, &first) : 0;
 
-    if (count && first - link->completed < link->posted - link->completed)
-        do_own_jobs(link, first, count);
-    else if (count)
-        return shm_fail(link, UCS_ERR_IO_ERROR, "it corrupted the list of copies");
-    else if (link->link.rma && !link->link.iface->host->wake_types)
+    if (!count)
         count = help(link);
+    else if (first - link->completed < unfinished)
+        do_own_jobs(link, half, first, count);
+    else
+        return shm_fail(link, UCS_ERR_IO_ERROR, "it corrupted the list of copies");
     return count + complete_jobs(link);
+}
+
+/* Takes the halves that are open, and waits for those that the target is copying. */
+static void recall_halves(struct shm_link *link, unsigned half, uint64_t deadline)
+{
+    const uint32_t claimed = atomic_exchange(&link->ours->claimed[half], link->posted);
+    const uint32_t taken = MIN(claimed - link->completed, link->posted - link->completed);
+
+    for (uint32_t i = link->completed; i != link->completed + taken; i++)
+        while (link->jobs[i % SHM_JOBS].statuses[half] == UCS_INPROGRESS &&
+               link->ours->jobs[i % SHM_JOBS].states[half] == SHM_JOB_OPEN &&
+               ucs_now() < deadline && !has_hung_up(link, 1))
+            continue;
 }
 
 void shm_copy_abort(struct shm_link *link, ucs_status_t status)
 {
     if (link->posted != link->completed) {
-        const uint32_t claimed = atomic_exchange(&link->ours->claimed, link->posted);
-        const uint32_t taken = MIN(claimed - link->completed, link->posted - link->completed);
         const uint64_t deadline = ucs_now() + CANCEL_WAIT;
 
         /* A peer that is stopped short of its system call now copies nothing; one inside it ends.
          */
         memset(link->ours->lent, 0, sizeof(link->ours->lent));
-        for (uint32_t i = link->completed; i != link->completed + taken; i++)
-            while (link->jobs[i % SHM_JOBS].status == UCS_INPROGRESS &&
-                   link->ours->jobs[i % SHM_JOBS].state == SHM_JOB_OPEN && ucs_now() < deadline &&
-                   !has_hung_up(link, 1))
-                continue;
+        recall_halves(link, 0, deadline);
+        recall_halves(link, 1, deadline);
     }
     while (link->completed != link->posted)
         complete_first(link, status);

@@ -1,6 +1,6 @@
 /*
- * The memory that the two ends of a link share: a struct shm_side for each, then a ring that each
- * reads. The other end can write anything here at any time, so each value is read once and checked.
+ * The memory that the two ends of a link share. The other end can write anything here at any time,
+ * so each value is read once and checked.
  */
 #ifndef UCT_SHM_SEGMENT_H
 #define UCT_SHM_SEGMENT_H
@@ -11,30 +11,62 @@
 
 enum {
     SHM_MAGIC = 0x316d6873, /* with the layout's version */
-    SHM_MAX_MESSAGE = 16384,
     SHM_SMALL_RING = 64 << 10,
     SHM_LARGE_RING = 256 << 10,
-    SHM_PADDING = 0xff, /* the type of a record that fills the end of the ring */
+    SHM_MAX_MESSAGE = 40 << 10, /* or a quarter of the ring */
+    SHM_TRAY = 17 << 10,
+    SHM_TRAY_MESSAGE = 4352, /* the longest that is gathered */
+    SHM_SHUTTLE_MESSAGE = 48,
     SHM_JOBS = 64,
     SHM_BATCH = 16,  /* jobs in one system call */
     SHM_APART = 128, /* processors fetch cache lines in pairs */
-    SHM_CONTROL_SIZE = 12 << 10,
 };
 
-/* Starts a cache line, so that a small message and the sign that it is there travel together. */
+/* Types of record besides the host's. */
+enum {
+    SHM_GATHERING = 0xfe, /* the records from here on are still in the writer's tray */
+    SHM_PADDING = 0xff,   /* fills the end of the ring */
+};
+
+/*
+ * A lone message starts a cache line, so that it and the sign that it is there travel together.
+ * Those of a burst are packed to half lines, since there the number of lines sets the rate.
+ */
 struct shm_record {
-    _Atomic uint64_t header; /* length << 40 | type << 32 | the stamp of its position */
+    _Atomic uint64_t header;
     uint64_t word;
 };
 
+static inline uint64_t shm_header(uint32_t stamp, unsigned type, size_t length, bool packed)
+{
+    return (uint64_t)length << 41 | (uint64_t)packed << 40 | (uint64_t)type << 32 | stamp;
+}
+
+static inline unsigned shm_header_type(uint64_t header)
+{
+    return (uint8_t)(header >> 32);
+}
+
+static inline size_t shm_header_length(uint64_t header)
+{
+    return header >> 41;
+}
+
+static inline bool shm_header_packed(uint64_t header)
+{
+    return header >> 40 & 1;
+}
+
+/* A header is valid only at the position that it is stamped with. */
 static inline uint32_t shm_stamp(uint64_t position)
 {
     return (uint32_t)position + 1;
 }
 
-static inline size_t shm_record_size(size_t length)
+/* Where the next record begins. */
+static inline uint64_t shm_record_end(uint64_t position, size_t length, bool packed)
 {
-    return ucs_align_up(sizeof(struct shm_record) + length, UCS_CACHE_LINE);
+    return ucs_align_up(position + sizeof(struct shm_record) + length, UCS_CACHE_LINE >> packed);
 }
 
 enum shm_job_state {
@@ -43,14 +75,25 @@ enum shm_job_state {
     SHM_JOB_RETURNED, /* the target claimed it and could not do it */
 };
 
-/* A piece of a put or get. Whichever end claims it copies it. */
+/*
+ * A put or get, in two halves. Whichever end claims a half copies it. The origin prefers the first
+ * halves and the target the second, so that a buffer in repeated use stays in the same caches.
+ */
 struct shm_job {
     uint64_t at_origin, at_target;
     uint64_t registration; /* the target's */
     uint32_t length;
     uint16_t opcode;
-    _Atomic uint16_t state;
+    _Atomic uint8_t states[2];
 };
+
+static inline struct iovec shm_half(uint64_t address, size_t length, unsigned half)
+{
+    const size_t first = length / 2 & -UCS_CACHE_LINE;
+
+    return (struct iovec){(void *)(uintptr_t)(address + half * first),
+                          half ? length - first : first};
+}
 
 struct shm_side {
     /* About the ring that this side reads. */
@@ -60,13 +103,22 @@ struct shm_side {
     _Atomic uint32_t closed;
 
     /* The jobs of which this side is the origin. */
-    _Alignas(SHM_APART) _Atomic uint32_t posted, claimed;
+    _Alignas(SHM_APART) _Atomic uint32_t posted, claimed[2];
     _Alignas(SHM_APART) struct shm_job jobs[SHM_JOBS];
     /* Where the target is about to copy. The kernel reads it from here, so we can still cancel. */
     struct iovec lent[SHM_BATCH];
 };
 
-_Static_assert(2 * sizeof(struct shm_side) <= SHM_CONTROL_SIZE, "the rings come after the sides");
+struct shm_segment {
+    struct shm_side sides[2]; /* the dialler's first */
+    /*
+     * One line for a small message either way, which comes before the record at its stamp. Whoever
+     * read it last may write it, and already has the line: an answer moves it once, not twice.
+     */
+    _Alignas(SHM_APART) struct shm_record shuttle;
+    _Alignas(SHM_APART) char trays[2][SHM_TRAY + SHM_APART];
+    _Alignas(4096) char rings[];
+};
 
 /* The one message on a new socket. The segment's descriptor comes with it. */
 struct shm_request {

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_RMA = 256 << 10
+    MAX_RMA = 512 << 10
 };
 
 static bool shm_reaches(const struct uct_iface *iface, const uint8_t *address, size_t length)
@@ -22,6 +22,7 @@ static void shm_describe(const struct uct_link *link, FILE *stream)
 static void shm_close(struct uct_iface *iface)
 {
     shm_stop_listening(shm_iface_of(iface));
+    free(shm_iface_of(iface)->bench);
     free(shm_iface_of(iface));
 }
 
@@ -31,12 +32,18 @@ static ucs_status_t shm_open_iface(struct uct_device *device, struct uct_host *h
     const struct shm_address address = {ucs_container_of(device, struct shm_device, device)->host,
                                         host->may_sleep};
     struct shm_iface *shm = calloc(1, sizeof(*shm));
+    void *bench = aligned_alloc(UCS_CACHE_LINE, SHM_MAX_MESSAGE + UCS_CACHE_LINE);
 
-    if (!shm)
+    if (!shm || !bench) {
+        free(shm);
+        free(bench);
         return UCS_ERR_NO_MEMORY;
+    }
+    shm->bench = bench;
     uct_iface_init(&shm->iface, device, host);
     ucs_list_init(&shm->hot);
-    shm->iface.min_rma = SHM_MAX_MESSAGE;
+    shm->iface.min_rma = SHM_SMALL_RING / 4;
+    shm->iface.best_part = 16 << 10;
     shm->iface.max_rma = MAX_RMA;
     shm->iface.latency = 100e-9;
     shm->iface.bandwidth = 15e9;

@@ -32,6 +32,7 @@ struct shm_iface {
     unsigned links, cold_links, polls;
     bool armed, is_short; /* of descriptors or memory */
     uint64_t next_sweep;
+    struct shm_record *bench;         /* where a long message is put together */
     struct ucs_list callers;          /* connections whose request has yet to be read */
     struct shm_listener listeners[2]; /* by an abstract name, and in WEFT_SHM_DIR */
     struct ucs_timer timer;
@@ -48,21 +49,30 @@ struct shm_link {
     struct uct_link link;
     struct ucs_list list; /* in `hot`, or detached */
     uint64_t mask;        /* of a position in either ring */
+    struct shm_side *ours, *theirs;
+    struct shm_segment *segment;
+    uint32_t side; /* 0 for the dialler */
+    bool has_shuttle;
 
-    char *out;
-    uint64_t tail, limit; /* we may write up to `limit`, as far as we have looked */
+    /* Positions count bytes from the start of the link. */
+    uintptr_t origin;     /* plus a position up to `limit` gives where to write it */
+    uint64_t tail, limit; /* `limit` is as far as we have looked */
     uint64_t clean_from;  /* from here on, every line of the last lap began with a header */
-    uint64_t room_seen;   /* the end of the room when we last refused */
-    struct shm_side *theirs;
-    bool peer_may_sleep, refused;
+    uint64_t burst_start; /* the tail when we first sent after a poll */
+    unsigned burst_poll;  /* and which poll that was */
+    bool peer_may_sleep, refused, assembling, gathering;
+    uint64_t tray_start;
+    uint64_t room_seen; /* the end of the room when we last refused */
+    char *out;
 
-    bool hung_up, failed, drowsy;
     const char *in;
-    uint64_t head, published, head_at_sweep;
-    struct shm_side *ours;
+    uint64_t head, published;
+    bool was_empty, has_received, hung_up, failed, drowsy;
+    uint64_t their_tray_start; /* of the tray that we have come to, or UINT64_MAX */
+    uint64_t their_tray_due;   /* when to stop waiting for it to be delivered */
 
     uint32_t posted, completed;
-    ucs_status_t half_status; /* of the first half of the operation that completes next */
+    uint32_t helped_until;    /* the peer's jobs up to here need nothing from us */
     struct shm_own_job *jobs; /* our private copy, from the first put or get on */
     pid_t pid;                /* 0 if it has none in our namespace */
     uint64_t pid_checked;     /* when we last made sure that it is still the peer's */
@@ -70,7 +80,6 @@ struct shm_link {
     struct ucs_watch watch;
     ucs_status_t reason;
     struct shm_link_record *record;
-    void *segment;
 };
 
 extern const struct uct_transport shm_transport;
@@ -85,11 +94,26 @@ static inline struct shm_link *shm_link_of(const struct uct_link *link)
     return ucs_container_of(link, struct shm_link, link);
 }
 
-/* ring.c */
+/* send.c */
 
 bool shm_send(struct uct_link *link, unsigned type, uint64_t word, const void *data, size_t length);
 void *shm_reserve(struct uct_link *link, size_t length);
 void shm_commit(struct uct_link *link, unsigned type, uint64_t word, size_t length);
+/* Moves the tray's records to the ring, and goes on writing there. */
+void shm_stop_gathering(struct shm_link *link);
+uint64_t shm_end_of_room(const struct shm_link *link);
+/* Wakes the peer if it has asked for that in `request`, which is cleared. */
+void shm_ring_socket(struct shm_link *link, _Atomic uint32_t *request);
+
+static inline void shm_stop_sending(struct shm_link *link)
+{
+    link->failed = true;
+    link->limit = 0;
+    link->has_shuttle = link->link.rma = false;
+}
+
+/* receive.c */
+
 unsigned shm_poll(struct uct_iface *iface);
 bool shm_arm(struct uct_iface *iface);
 /* Ends a link that is being polled. Returns 1, the work that this counts for. */
@@ -117,8 +141,10 @@ void shm_copy_abort(struct shm_link *link, ucs_status_t status);
 
 static inline bool shm_peer_has_jobs(const struct shm_link *link)
 {
-    return atomic_load_explicit(&link->theirs->posted, memory_order_relaxed) !=
-           atomic_load_explicit(&link->theirs->claimed, memory_order_relaxed);
+    const struct shm_side *origin = link->theirs;
+    const uint32_t posted = atomic_load_explicit(&origin->posted, memory_order_relaxed);
+
+    return posted != link->helped_until;
 }
 
 #endif
