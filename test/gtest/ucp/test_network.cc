@@ -1,0 +1,102 @@
+// Two hosts with default settings, and a wire between them that fails.
+#include "common/network.h"
+#include "ucp/fixture.h"
+
+#include <arpa/inet.h>
+#include <sys/mman.h>
+
+namespace
+{
+
+constexpr size_t TRANSFER = 64 * MiB;
+
+// It becomes inaccessible when its operation ends, so that any later use is a crash.
+class Guarded
+{
+public:
+    Guarded()
+        : memory(mmap(nullptr, TRANSFER, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0))
+    {
+        require(memory != MAP_FAILED, "memory");
+    }
+
+    Op &seal_after(Op &op) const
+    {
+        op.then([memory = memory] { mprotect(memory, TRANSFER, PROT_NONE); });
+        return op;
+    }
+
+    bool has_begun_to_fill() const
+    {
+        unsigned char resident = 0;
+        return mincore(memory, 1, &resident) == 0 && resident != 0;
+    }
+
+    void *memory;
+};
+
+// Resets this process's own connections to the first host.
+void reset_connections()
+{
+    for (int fd = 0; fd < 256; fd++) {
+        sockaddr_in peer = {};
+        socklen_t length = sizeof(peer);
+        const sockaddr nowhere = {AF_UNSPEC, {}};
+        if (getpeername(fd, reinterpret_cast<sockaddr *>(&peer), &length) == 0 &&
+            peer.sin_family == AF_INET && peer.sin_addr.s_addr == inet_addr("10.0.0.1"))
+            require(connect(fd, &nowhere, sizeof(nowhere)) == 0, "a reset");
+    }
+}
+
+class Network : public NetworkTest
+{
+protected:
+    // Each host sends to the other. Only the second receives, and calls `fault` in mid-transfer.
+    static void survive(const std::function<void()> &fault)
+    {
+        auto host = [](const std::function<void()> &action) {
+            return [action](const Channel &other) {
+                Node node, neighbour;
+                other.tell(node.address());
+                Endpoint &ep = node.connect(other.listen(), HANDLED);
+                Endpoint &local = neighbour.connect(node, HANDLED);
+                send_pattern(ep, 8, 1);
+                recv_pattern(node, 8, 1);
+                EXPECT_EQ(std::vector<std::string>{"tcp"}, ep.transports());
+
+                Guarded out, in;
+                Op &send = out.seal_after(tag_send(ep, {out.memory, TRANSFER}, 2));
+                if (action) {
+                    Op &receive = in.seal_after(tag_recv(node, {in.memory, TRANSFER}, 2));
+                    progress_until([&] { return in.has_begun_to_fill(); }, "the transfer");
+                    action();
+                    EXPECT_NE(UCS_OK, receive.wait());
+                }
+                EXPECT_NE(UCS_OK, ep.wait_for_error());
+                EXPECT_NE(UCS_OK, send.wait());
+                exchange(local, node, MiB);
+                settle();
+                EXPECT_EQ(1, ep.errors);
+                EXPECT_EQ(0, local.errors);
+            };
+        };
+        // So slow that the transfers cannot finish first. Both hosts also have one bridge address.
+        const std::string common = "tc qdisc add dev wire root tbf rate 10mbit burst 32k limit 64k;"
+                                   "ip link add name docker0 up type bridge;"
+                                   "ip address add 172.17.0.1/16 dev docker0;";
+        ScopedEnv settings("WEFT_PEER_TIMEOUT=1s WEFT_IP_FAMILY=ipv4");
+        two_hosts({common + FIRST_ADDRESS, host(nullptr)}, {common + SECOND_ADDRESS, host(fault)});
+    }
+};
+
+TEST_F(Network, CutWireEndsOnlyItsOwnTransfers)
+{
+    survive([] { shell("ip link set wire down"); });
+}
+
+TEST_F(Network, ResetEndsOnlyItsOwnTransfers)
+{
+    survive(reset_connections);
+}
+
+} // namespace
