@@ -1,4 +1,5 @@
 EXTRA_DIST += test/gtest/run.sh
+.PHONY: check-long
 
 .PHONY: check-long
 
@@ -22,7 +23,8 @@ test_gtest_libcommon_la_SOURCES = \
 
 # The suite of the public interface links the shared library by the name that a client uses, which
 # is also what lets the library find its modules.
-EXTRA_PROGRAMS = test/gtest/gtest_ucp
+check_PROGRAMS += test/gtest/gtest_ucp
+TESTS += test/gtest/run.sh
 test_gtest_gtest_ucp_CPPFLAGS = $(gtest_cppflags)
 test_gtest_gtest_ucp_LDADD = $(gtest_ldadd) lib/libucp.la
 test_gtest_gtest_ucp_LDFLAGS = -no-install -Wl,-rpath,$(abs_top_builddir)/lib

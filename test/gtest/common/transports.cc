@@ -14,7 +14,8 @@ static const Transport TABLE[] = {
     {"rc_verbs", "rc_verbs", "UCX_TLS=rc_verbs UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
     {"rc_mlx5", "rc_mlx5", "UCX_TLS=rc_mlx5 UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
     {"dc_mlx5", "dc_mlx5", "UCX_TLS=dc_mlx5 UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
-    {"gga_mlx5", "rc_mlx5", "UCX_TLS=rc_mlx5,gga_mlx5 UCX_NET_DEVICES=mlx5_0:1", SIMULATED | ONE_SIDED},
+    {"gga_mlx5", "rc_mlx5", "UCX_TLS=rc_mlx5,gga_mlx5 UCX_NET_DEVICES=mlx5_0:1",
+     SIMULATED | ONE_SIDED},
 };
 
 std::vector<Transport> transports(unsigned with, unsigned without)
