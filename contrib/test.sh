@@ -24,7 +24,8 @@ suite() {
     step "$1 tests" make_in "$1" "$2" VERBOSE=yes || status=1
     read -r its_passed its_failed its_skipped < <(
         find "$out/$1" -name '*.trs' -exec awk -f "$root/buildlib/count.awk" {} +)
-    grep -rh --include='*.trs' '^:test-result: [FES]' "$out/$1" -H | sed "s|^$out/|    |"
+    grep -r --include='*.trs' '^:test-result: [FES]' "$out/$1" |
+        sed "s|^$out/|    |; s|.trs::test-result||"
     passed=$((passed + its_passed))
     failed=$((failed + (its_failed > 0 ? its_failed : status)))
     skipped=$((skipped + its_skipped))

@@ -1,5 +1,5 @@
 # A script named *.tap reports many results; test/tap.sh helps to write one.
-TEST_EXTENSIONS = .tap
+TEST_EXTENSIONS = .tap .sh
 TAP_LOG_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(top_srcdir)/buildlib/aux/tap-driver.sh
 AM_TAP_LOG_DRIVER_FLAGS = --ignore-exit
 
@@ -32,11 +32,11 @@ EXTRA_DIST += \
 .PHONY: check-threads memcheck thread-tests
 
 # For a build with --enable-sanitizer=thread.
-thread-tests: all test/gtest/gtest_ucp
+thread-tests: all-am test/gtest/gtest_ucp
 check-threads: thread-tests
 	$(MAKE) $(AM_MAKEFLAGS) check-TESTS TESTS=test/threads.sh check_PROGRAMS=
 
 # MEMCHECK_FLAGS go to run.sh, for example "-f 'Tag.*' shm".
-memcheck: all test/gtest/gtest_ucp
+memcheck: all-am test/gtest/gtest_ucp
 	$(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh \
 	    -u 'valgrind --quiet --error-exitcode=1 --leak-check=full --fair-sched=yes' $(MEMCHECK_FLAGS)

@@ -42,6 +42,6 @@ test_gtest_gtest_ucp_SOURCES = \
 	test/gtest/ucp/test_thread.cc
 
 # Messages over 4 GiB and a million wake-ups: minutes, and 9 GiB of memory.
-check-long: all test/gtest/gtest_ucp
+check-long: all-am test/gtest/gtest_ucp
 	$(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh -f 'Long*'
 endif
