@@ -201,7 +201,7 @@ int sim_run(void (*become)(char **), char **command)
 {
     static const int signals[] = {SIGCHLD, SIGHUP,  SIGINT,  SIGQUIT,
                                   SIGTERM, SIGUSR1, SIGUSR2, PARENT_DIED};
-    pid_t self = getpid(), engine;
+    pid_t self = getpid(), engine = -1;
     int status;
 
     for (size_t i = 0; i < COUNT_OF(signals); i++)
@@ -212,17 +212,16 @@ int sim_run(void (*become)(char **), char **command)
     directory = mmap(NULL, PATH_MAX, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (directory == MAP_FAILED || (engine = fork()) < 0)
         error(SIM_EXIT_FAILURE, errno, "cannot start the engine");
-    else if (engine == 0)
+    if (engine == 0)
         _exit(run_engine(self, become, command));
-    else
-        while (waitpid(engine, &status, WNOHANG) != engine) {
-            siginfo_t info;
-            int number = sigwaitinfo(&handled_signals, &info);
+    while (waitpid(engine, &status, WNOHANG) != engine) {
+        siginfo_t info;
+        int number = sigwaitinfo(&handled_signals, &info);
 
-            /* The terminal's signals reach the command by themselves. */
-            if (number > 0 && number != SIGCHLD && info.si_code != SI_KERNEL)
-                kill(engine, number);
-        }
+        /* The terminal's signals reach the command by themselves. */
+        if (number > 0 && number != SIGCHLD && info.si_code != SI_KERNEL)
+            kill(engine, number);
+    }
     clean_up();
     if (WIFSIGNALED(status))
         error(SIM_EXIT_FAILURE, 0, "the engine was killed by signal %d", WTERMSIG(status));
