@@ -15,7 +15,7 @@ ip link set lo up mtu 1500
 
 weft() {
     bin/weft perf -x udp -r1 -t100 --json "$@" |
-        python3 -c 'import json; print(json.loads(input())["contenders"][0]["median"])'
+        python3 -c 'import json; print(json.loads(input())["results"][0]["value"])'
 }
 
 rpc() {

@@ -34,16 +34,17 @@ static const struct ucs_field iface_fields[] = {
 #define FIELD(member, name) UCS_FIELD(struct uct_dgram_link_counters, member, name, NUMBER)
 static const struct ucs_field link_fields[] = {
     UCS_FIELD(struct uct_dgram_link_counters, peer, "peer", TEXT),
+    FIELD(outstanding, "outstanding"),
     FIELD(mtu, "mtu"),
     FIELD(window, "window"),
     FIELD(in_flight, "in_flight"),
     FIELD(rtt, "rtt_ns"),
     FIELD(min_rtt, "min_rtt_ns"),
-    FIELD(packets_sent, "packets_sent"),
-    FIELD(packets_received, "packets_received"),
-    FIELD(out_of_order, "out_of_order"),
-    FIELD(retransmissions, "retransmissions"),
-    FIELD(probes, "probes"),
+    FIELD(packets_sent, "tx/packets"),
+    FIELD(packets_received, "rx/packets"),
+    FIELD(out_of_order, "rx/out_of_order"),
+    FIELD(retransmissions, "tx/retransmissions"),
+    FIELD(probes, "tx/probes"),
     {0},
 };
 #undef FIELD

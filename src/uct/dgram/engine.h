@@ -55,7 +55,7 @@ struct uct_dgram_counters {
 
 struct uct_dgram_link_counters {
     uint64_t packets_sent, packets_received, retransmissions, probes, out_of_order;
-    uint64_t rtt, min_rtt;
+    uint64_t outstanding, rtt, min_rtt;
     uint32_t window, in_flight, mtu;
     char peer[UCT_DGRAM_PATH_TEXT];
 };

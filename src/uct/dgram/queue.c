@@ -81,6 +81,7 @@ static void append_record(struct uct_dgram_link *link, struct uct_dgram_record r
     piece->length += size;
     piece->room -= size;
     link->queue.queued += size;
+    link->counters->outstanding += sizeof(record) + ucs_align_up(record.length, 8);
     uct_dgram_wake(link);
 }
 

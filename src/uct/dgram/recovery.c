@@ -236,6 +236,7 @@ bool uct_dgram_acknowledge(struct uct_dgram_link *link, const struct uct_dgram_h
     if (header->kind == UCT_DGRAM_DATA && !advanced && echo == recovery->echoed)
         return true;
     queue->acked = acked;
+    link->counters->outstanding = queue->queued - acked;
     if (!hold) {
         queue->limit = acked + UCT_DGRAM_SPAN;
         recovery->held = false;

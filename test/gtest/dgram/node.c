@@ -226,13 +226,8 @@ struct link_counts link_count(const struct uct_link *base)
 
     if (!c)
         return (struct link_counts){0};
-    return (struct link_counts){c->packets_sent,
-                                c->retransmissions,
-                                c->probes,
-                                c->window,
-                                c->mtu,
-                                c->rtt,
-                                link->queue.queued - link->queue.acked};
+    return (struct link_counts){c->packets_sent, c->retransmissions, c->probes, c->window, c->mtu,
+                                c->rtt,          c->outstanding};
 }
 
 void link_age(struct uct_link *base, uint64_t bytes)

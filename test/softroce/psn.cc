@@ -1,0 +1,72 @@
+// Our count of packet sequence numbers against the kernel's own. Runs only on Soft-RoCE.
+#include "ucp/fixture.h"
+
+#include <map>
+#include <regex>
+#include <unistd.h>
+
+namespace
+{
+
+using Psns = std::map<unsigned long, unsigned long>; // By queue pair.
+
+// The pattern's groups are a queue pair's number and its PSN, in either order.
+Psns read_psns(const std::string &command, const char *pattern, int number, int psn)
+{
+    FILE *pipe = popen(command.c_str(), "r");
+    std::string text(MiB, 0);
+    text.resize(fread(text.data(), 1, text.size(), pipe));
+    require(pclose(pipe) == 0, command);
+    const std::regex expression(pattern);
+    Psns psns;
+    for (std::sregex_iterator at(text.begin(), text.end(), expression), end; at != end; ++at)
+        psns[std::stoul((*at)[number], nullptr, 0)] = std::stoul((*at)[psn], nullptr, 0);
+    return psns;
+}
+
+// A probe or a credit may be posted between the two readings, so they get a few tries.
+void expect_agreement(const char *after)
+{
+    Psns ours, kernels;
+    for (int tries = 0; tries < 10 && (ours.empty() || ours != kernels); tries++) {
+        progress_for(0.1);
+        ours = read_psns("$WEFT vfs dump " + std::to_string(getpid()),
+                         R"(next_wqe_psn: (\w+)\s+qp_num: (\w+))", 2, 1);
+        kernels = read_psns("rdma resource show qp type RC", R"(lqpn (\d+) .* sq-psn (\d+))", 1, 2);
+    }
+    EXPECT_FALSE(ours.empty());
+    EXPECT_EQ(kernels, ours) << "after " << after;
+}
+
+using Psn = PairTest;
+
+TEST_P(Psn, AgreesWithTheKernel)
+{
+    Bytes local = pattern(300 * KiB, 1), target = blank(local.size());
+    Region region(*receiver, target.data(), target.size());
+    exchange(*ep, *receiver);
+    Remote remote(*ep, region.describe());
+    const uint64_t one = 1;
+    uint64_t old;
+
+    for (size_t size : sizes_up_to(256 * KiB))
+        exchange(*ep, *receiver, size);
+    // Headers share the packets, so each length near a packet's end gets its turn.
+    for (size_t size = KiB - 64; size <= KiB; size++)
+        exchange(*ep, *receiver, size);
+    expect_agreement("messages");
+    for (auto *operation : {put, get}) {
+        for (size_t size : sizes_up_to(256 * KiB))
+            ASSERT_OK(operation(*ep, {local.data(), size}, remote.base, remote.key, {}).wait());
+        ASSERT_OK(flush(*ep).wait());
+        expect_agreement(operation == put ? "puts" : "gets");
+    }
+    ASSERT_OK(atomic(*ep, UCP_ATOMIC_OP_ADD, &one, 8, &old, remote.base, remote.key).wait());
+    expect_agreement("an atomic");
+}
+
+const Transport RC = {"rc_verbs", "rc_verbs",
+                      "UCX_TLS=rc_verbs UCX_NET_DEVICES=rxe0:1 UCX_ATOMIC_MODE=device", ONE_SIDED};
+INSTANTIATE_TEST_SUITE_P(, Psn, testing::Values(RC), transport_name);
+
+} // namespace
