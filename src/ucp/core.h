@@ -155,10 +155,11 @@ struct ucp_ep {
     uint8_t transport;
     unsigned fence; /* the last one obeyed */
 
-    struct ucs_list sends;   /* the application's requests, in order */
-    struct ucs_list replies; /* go first, so that nothing the peer waits for is behind a fence */
-    struct ucs_list ordered; /* unfinished one-sided operations and flushes, oldest first */
-    struct ucs_list others;  /* every other unfinished request */
+    struct ucs_list sends;    /* the application's requests, in order */
+    struct ucs_list replies;  /* go first, so that nothing the peer waits for is behind a fence */
+    struct ucs_list payloads; /* data that the peer has asked for; goes last */
+    struct ucs_list ordered;  /* unfinished one-sided operations and flushes, oldest first */
+    struct ucs_list others;   /* every other unfinished request */
 
     struct uct_link *spare; /* the link that the peer dialled while we dialled ours */
     struct uct_link *bulk[UCP_BULK_LINKS];

@@ -71,9 +71,9 @@ struct ucp_ep *ucp_ep_new(struct ucp_worker *worker, struct ucp_peer *peer, uint
     *ep = (struct ucp_ep){
         .worker = worker, .transport = UCT_TRANSPORTS, .fence = worker->fence, .pair = pair};
 
-    struct ucs_list *const lists[] = {&ep->sends,        &ep->replies, &ep->ordered,
-                                      &ep->others,       &ep->in_peer, &ep->in_blocked,
-                                      &ep->in_attention, &ep->in_dirty};
+    struct ucs_list *const lists[] = {&ep->sends,      &ep->replies,      &ep->payloads,
+                                      &ep->ordered,    &ep->others,       &ep->in_peer,
+                                      &ep->in_blocked, &ep->in_attention, &ep->in_dirty};
 
     for (size_t i = 0; i < ucs_count_of(lists); i++)
         ucs_list_init(lists[i]);

@@ -3,7 +3,8 @@
 
 #include <stdlib.h>
 
-#define ZERO_COPY_MAX ((size_t)1 << 30)
+/* Small enough that other messages soon get a turn. */
+#define ZERO_COPY_MAX ((size_t)2 << 20)
 
 /* A long message that is arriving. */
 struct ucp_assembly {
@@ -15,7 +16,8 @@ struct ucp_assembly {
 
 static bool is_idle(const struct ucp_ep *ep)
 {
-    return ucs_list_empty(&ep->sends) && ucs_list_empty(&ep->replies);
+    return ucs_list_empty(&ep->sends) && ucs_list_empty(&ep->replies) &&
+           ucs_list_empty(&ep->payloads);
 }
 
 static bool can_send(const struct ucp_ep *ep)
@@ -66,8 +68,10 @@ static unsigned pump_ep(struct ucp_ep *ep)
 {
     unsigned count = 0;
 
-    if (pump(ep, &ep->replies, &count))
+    if (pump(ep, &ep->replies, &count)) {
         pump(ep, &ep->sends, &count);
+        pump(ep, &ep->payloads, &count);
+    }
     ucp_ep_update_limit(ep);
     return count;
 }

@@ -108,8 +108,9 @@ static void pad(struct shm_link *link, uint64_t lap_end)
 {
     set_header(in_ring(link, lap_end), 0);
     set_header(in_ring(link, link->tail), shm_header(shm_stamp(link->tail), SHM_PADDING, 0, false));
+    if (lap_end - link->tail > UCS_CACHE_LINE)
+        link->clean_from = lap_end + link->mask + 1;
     link->tail = lap_end;
-    link->clean_from = lap_end + link->mask + 1;
 }
 
 static bool refuse(struct shm_link *link)

@@ -11,6 +11,7 @@ test_gtest_gtest_uct_SOURCES = \
 	test/gtest/uct/host.cc \
 	test/gtest/uct/host.h \
 	test/gtest/uct/internal.h \
+	test/gtest/uct/shm.cc \
 	test/gtest/uct/tcp.cc \
 	test/gtest/uct/transport.cc
 endif

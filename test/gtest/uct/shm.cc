@@ -1,0 +1,99 @@
+// What is particular to shm: its three ways of writing must look like one ordered stream.
+#include "uct/host.h"
+
+#include <random>
+
+namespace
+{
+
+class Shm : public testing::Test
+{
+    ScopedEnv settings{"UCX_TLS=shm"};
+};
+
+size_t size_of(uint64_t n)
+{
+    // Runs of one size, so that bursts are long enough to be gathered.
+    static const size_t sizes[] = {0, 8, 8, 16, 17, 48, 49, 200, 1000, 4352, 4353, 20000};
+    std::minstd_rand random(test_seed() + n / (n % 3 == 0 ? 1 : 700));
+    random.discard(2);
+    return sizes[random() % (n % 3 == 0 && n % 999 != 0 ? 8 : std::size(sizes))];
+}
+
+TEST_F(Shm, KeepsOrderAgainstAWriterThatRacesAndStopsInMidBurst)
+{
+    constexpr uint64_t TOTAL = 60000, PAUSE_EVERY = 1777;
+    Child writer([](const Channel &reader) {
+        Host host;
+        End &end = host.connect(address_from(reader));
+        for (uint64_t n = 1; n <= TOTAL; n++) {
+            end.send(numbered(n, size_of(n)), End::Method(n % 2));
+            // With no poll, so that whatever it has gathered stays where it is.
+            if (n % PAUSE_EVERY == 0 || n == TOTAL)
+                reader.listen();
+        }
+    });
+    Host host;
+    writer.tell(bytes_of(host.address()));
+    End &end = host.next_accepted();
+    for (uint64_t n = 1; n <= TOTAL && !HasFailure(); n++) {
+        end.expect(numbered(n, size_of(n)));
+        if (n % 101 == 0)
+            end.try_send(numbered(n, 8)); // Hands the shuttle back.
+        if (n % PAUSE_EVERY == 0 || n == TOTAL)
+            writer.tell();
+    }
+    EXPECT_TRUE(writer.succeeded());
+}
+
+TEST_F(Shm, DeliversTheBurstOfAWriterThatIsKilled)
+{
+    constexpr uint64_t TOTAL = 1500;
+    Child writer([](const Channel &reader) {
+        Host host;
+        End &end = host.connect(address_from(reader));
+        for (uint64_t n = 0; n < TOTAL; n++)
+            require(end.try_send(numbered(n, 8)), "room for the burst");
+        reader.tell();
+        reader.listen();
+    });
+    Host host;
+    writer.tell(bytes_of(host.address()));
+    writer.listen();
+    writer.kill();
+    End &end = host.next_accepted();
+    run_until([&] { return end.failure != UCS_OK; }, "the link to end");
+    EXPECT_EQ(TOTAL, end.inbox.size());
+}
+
+TEST_F(Shm, DoesNotMistakeOldPayloadForAMessage)
+{
+    constexpr uint64_t RING = 256 * KiB;
+    for (uint64_t lap = 1; lap <= 2; lap++) {
+        Host a, b;
+        End &near = a.connect(b.address());
+        End &far = b.next_accepted();
+        // The first record's payload, 16 bytes into the ring, forges every header of a later lap.
+        Message forgery = numbered(0, 32 * KiB);
+        for (uint64_t offset = 32; offset < forgery.data.size(); offset += 32) {
+            const uint64_t header = lap * RING + offset + 1;
+            memcpy(&forgery.data[offset - 16], &header, sizeof(header));
+        }
+        near.send(forgery);
+        far.expect(forgery);
+        for (uint64_t n = 0, position = 32 * KiB; position < 3 * RING && !HasFailure(); n++) {
+            // Pairs, which end in mid-line, only once single messages have passed over a lap.
+            const unsigned burst = position > 2 * RING ? 2 : 1;
+            for (unsigned i = 0; i < burst; i++)
+                near.send(numbered(n, 8));
+            for (unsigned i = 0; i < burst; i++)
+                far.expect(numbered(n, 8));
+            a.progress();
+            b.progress();
+            EXPECT_TRUE(far.inbox.empty());
+            position += 64;
+        }
+    }
+}
+
+} // namespace
