@@ -12,6 +12,7 @@ pkgconfigdir = $(libdir)/pkgconfig
 # Each component's Makefile.inc adds to these.
 bin_PROGRAMS =
 check_PROGRAMS =
+EXTRA_PROGRAMS =
 module_PROGRAMS =
 noinst_PROGRAMS =
 module_LTLIBRARIES =
