@@ -56,26 +56,19 @@ static struct channel *channel_at(const struct context *context, int fd)
 
 int cq_create(struct call *call, bool extended)
 {
-    /* The classic command is a response pointer, then the extended one's first fields. */
-    struct {
-        uint64_t response;
-        struct ib_uverbs_ex_create_cq cq;
-    } in = {0};
+    struct ib_uverbs_ex_create_cq in;
     struct mlx5_ib_create_cq driver;
 
-    if (extended)
-        call_input(call, UVERBS_ATTR_CORE_IN, &in.cq, sizeof(in.cq));
-    else
-        call_input(call, UVERBS_ATTR_CORE_IN, &in, sizeof(struct ib_uverbs_create_cq));
+    call_input_either(call, extended, &in, sizeof(in));
     call_input(call, UVERBS_ATTR_UHW_IN, &driver, sizeof(driver));
 
-    uint32_t size = in.cq.cqe + 1;
-    bool has_channel = in.cq.comp_channel >= 0;
-    struct channel *channel = has_channel ? channel_at(call->context, in.cq.comp_channel) : NULL;
+    uint32_t size = in.cqe + 1;
+    bool has_channel = in.comp_channel >= 0;
+    struct channel *channel = has_channel ? channel_at(call->context, in.comp_channel) : NULL;
 
     if (driver.cqe_comp_en)
         return EOPNOTSUPP;
-    if (in.cq.cqe >= MAX_CQE || !powerof2(size) || in.cq.comp_vector != 0 ||
+    if (in.cqe >= MAX_CQE || !powerof2(size) || in.comp_vector != 0 ||
         (driver.cqe_size != 64 && driver.cqe_size != 128) || (has_channel && !channel))
         return EINVAL;
 
@@ -84,18 +77,18 @@ int cq_create(struct call *call, bool extended)
     if (!cq || object_pin(&cq->object, driver.buf_addr, size * driver.cqe_size) != 0)
         return ENOMEM;
     object_use(&cq->object, channel);
-    cq->object.user_handle = in.cq.user_handle;
+    cq->object.user_handle = in.user_handle;
     cq->channel = channel;
     cq->ring = driver.buf_addr;
     cq->record = driver.db_addr;
     cq->size = size;
     cq->cqe_size = driver.cqe_size;
-    cq->ignore_overrun = in.cq.flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
+    cq->ignore_overrun = in.flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
 
     /* A first arm may write all zeros, so start from a record that no first arm writes. */
     __be32 not_armed = htobe32(LAST_SEQUENCE << 28);
     struct ib_uverbs_ex_create_cq_resp out = {
-        .base = {.cq_handle = cq->object.number, .cqe = in.cq.cqe}, .response_length = sizeof(out)};
+        .base = {.cq_handle = cq->object.number, .cqe = in.cqe}, .response_length = sizeof(out)};
     struct mlx5_ib_create_cq_resp driver_out = {.cqn = cq->object.number};
 
     cq->fired_sequence = LAST_SEQUENCE;

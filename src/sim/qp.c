@@ -78,29 +78,22 @@ static enum qp_type type_of(uint8_t verbs_type, uint32_t flags)
 int qp_create(struct call *call, bool extended)
 {
     struct context *context = call->context;
-    /* The classic command is a response pointer, then the extended one's first fields. */
-    struct {
-        uint64_t response;
-        struct ib_uverbs_ex_create_qp qp;
-    } in = {0};
+    struct ib_uverbs_ex_create_qp in;
     struct mlx5_ib_create_qp driver;
 
-    if (extended)
-        call_input(call, UVERBS_ATTR_CORE_IN, &in.qp, sizeof(in.qp));
-    else
-        call_input(call, UVERBS_ATTR_CORE_IN, &in, sizeof(struct ib_uverbs_create_qp));
+    call_input_either(call, extended, &in, sizeof(in));
     call_input(call, UVERBS_ATTR_UHW_IN, &driver, sizeof(driver));
 
-    enum qp_type type = type_of(in.qp.qp_type, driver.flags);
-    struct object *pd = object_of(context, OBJECT_PD, in.qp.pd_handle);
-    struct cq *send_cq = object_of(context, OBJECT_CQ, in.qp.send_cq_handle);
-    struct cq *recv_cq = object_of(context, OBJECT_CQ, in.qp.recv_cq_handle);
-    struct srq *srq = in.qp.is_srq ? object_of(context, OBJECT_SRQ, in.qp.srq_handle) : NULL;
+    enum qp_type type = type_of(in.qp_type, driver.flags);
+    struct object *pd = object_of(context, OBJECT_PD, in.pd_handle);
+    struct cq *send_cq = object_of(context, OBJECT_CQ, in.send_cq_handle);
+    struct cq *recv_cq = object_of(context, OBJECT_CQ, in.recv_cq_handle);
+    struct srq *srq = in.is_srq ? object_of(context, OBJECT_SRQ, in.srq_handle) : NULL;
     struct uar *uar = type == QP_DCT ? NULL : object_of(context, OBJECT_UAR, driver.bfreg_index);
 
-    if (type == QP_TYPES || in.qp.create_flags || (driver.flags & MLX5_QP_FLAG_DCI_STREAM))
+    if (type == QP_TYPES || in.create_flags || (driver.flags & MLX5_QP_FLAG_DCI_STREAM))
         return EOPNOTSUPP;
-    if (!pd || !send_cq || !recv_cq || (in.qp.is_srq && !srq) || (type == QP_DCT ? !srq : !uar) ||
+    if (!pd || !send_cq || !recv_cq || (in.is_srq && !srq) || (type == QP_DCT ? !srq : !uar) ||
         driver.sq_wqe_count > MAX_QUEUE || !powerof2(driver.sq_wqe_count) ||
         driver.rq_wqe_count > MAX_QUEUE || !powerof2(driver.rq_wqe_count) ||
         driver.rq_wqe_shift > (unsigned)__builtin_ctz(MAX_WQE_SIZE))
@@ -118,12 +111,12 @@ int qp_create(struct call *call, bool extended)
     object_use(&qp->object, qp->uar = uar);
     if (uar)
         LIST_INSERT_HEAD(&uar->qps, qp, of_uar);
-    qp->object.user_handle = in.qp.user_handle;
+    qp->object.user_handle = in.user_handle;
     qp->type = type;
     qp->user_index = driver.uidx;
     qp->dc_key = driver.access_key;
     qp->scatter_to_cqe = type != QP_UD && (driver.flags & MLX5_QP_FLAG_SCATTER_CQE);
-    qp->signal_all = in.qp.sq_sig_all;
+    qp->signal_all = in.sq_sig_all;
     qp->rq = (struct receive_queue){.ring = driver.buf_addr,
                                     .record = driver.db_addr,
                                     .size = driver.rq_wqe_count,
@@ -138,11 +131,11 @@ int qp_create(struct call *call, bool extended)
     struct ib_uverbs_ex_create_qp_resp out = {
         .base = {.qp_handle = qp->object.number,
                  .qpn = type == QP_DCT ? 0 : qp->object.number,
-                 .max_send_wr = in.qp.max_send_wr,
-                 .max_recv_wr = in.qp.max_recv_wr,
-                 .max_send_sge = in.qp.max_send_sge,
-                 .max_recv_sge = in.qp.max_recv_sge,
-                 .max_inline_data = in.qp.max_inline_data},
+                 .max_send_wr = in.max_send_wr,
+                 .max_recv_wr = in.max_recv_wr,
+                 .max_send_sge = in.max_send_sge,
+                 .max_recv_sge = in.max_recv_sge,
+                 .max_inline_data = in.max_inline_data},
         .response_length = sizeof(out)};
     struct mlx5_ib_create_qp_resp driver_out = {0};
 

@@ -323,6 +323,7 @@ struct call {
 int uverbs_ioctl(struct call *call);
 struct ib_uverbs_attr *call_attribute(const struct call *call, unsigned id);
 size_t call_input(const struct call *call, unsigned id, void *buffer, size_t size);
+void call_input_either(const struct call *call, bool extended, void *command, size_t size);
 void call_output(struct call *call, unsigned id, const void *data, size_t size);
 void call_output_handle(struct call *call, unsigned id, const struct object *object);
 void *call_object(const struct call *call, unsigned id, enum object_type type);

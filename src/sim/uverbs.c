@@ -35,6 +35,15 @@ size_t call_input(const struct call *call, unsigned id, void *buffer, size_t siz
     return length;
 }
 
+/* For commands whose classic form is a response pointer, then the extended form's first fields. */
+void call_input_either(const struct call *call, bool extended, void *command, size_t size)
+{
+    uint8_t bytes[sizeof(uint64_t) + size];
+
+    call_input(call, UVERBS_ATTR_CORE_IN, bytes, sizeof(bytes));
+    memcpy(command, bytes + (extended ? 0 : sizeof(uint64_t)), size);
+}
+
 static void store(struct call *call, uint64_t address, const void *data, size_t length)
 {
     struct sim_reply *reply = call->reply;

@@ -186,6 +186,25 @@ TEST_F(Sim, DcTargetOutlivesItsSendersFaults)
     EXPECT_TRUE(holds(b.memory, pattern(5000, 1)));
 }
 
+TEST_F(Sim, SrqLimit)
+{
+    QpOptions shared;
+    ibv_srq_attr limit = {0, 0, 2};
+
+    shared.srq = b.new_srq();
+
+    Pair p(this, {}, shared);
+
+    for (int i = 0; i < 3; i++)
+        p.rx.receive(b.memory, 8, b.mr->lkey);
+    ASSERT_EQ(0, ibv_modify_srq(shared.srq, &limit, IBV_SRQ_LIMIT));
+    for (const Results &events : {Results{}, Results{IBV_EVENT_SRQ_LIMIT_REACHED}, Results{}}) {
+        p.tx.post(send(8));
+        EXPECT_EQ(Results{OK}, p.tx.results());
+        EXPECT_EQ(events, b.events());
+    }
+}
+
 TEST_F(Sim, CompletionEvents)
 {
     ibv_comp_channel *channel = b.own(ibv_create_comp_channel(b.context), ibv_destroy_comp_channel);
@@ -245,6 +264,11 @@ TEST_F(Sim, FailureInMidMessageFreezesBothPsns)
     EXPECT_EQ(1U, p.tx.query().sq_psn);
     EXPECT_EQ(1U, p.rx.query().rq_psn);
     EXPECT_EQ(Results{IBV_EVENT_QP_LAST_WQE_REACHED}, b.events());
+
+    uint32_t query[4] = {htonl(0x50b << 16), 0, htonl(p.rx.qp->qp_num)}, context[68];
+
+    ASSERT_EQ(0, mlx5dv_devx_qp_query(p.rx.qp, query, sizeof(query), context, sizeof(context)));
+    EXPECT_EQ(1U, ntohl(context[43]) & PSN_MASK) << "the firmware's next_rcv_psn";
 }
 
 TEST_F(Sim, LostAcksLeaveDeliveredWorkOutstanding)
@@ -440,6 +464,14 @@ protected:
         return pd.pdn;
     }
 
+    static __be64 image_guid(const Adapter &adapter)
+    {
+        ibv_device_attr attr = {};
+
+        ibv_query_device(adapter.context, &attr);
+        return attr.sys_image_guid;
+    }
+
     // A KSM key over the first 4 MiB.
     static uint32_t indirect_key(Adapter &owner)
     {
@@ -529,7 +561,7 @@ TEST_F(Mmo, ReachesAnotherContextThroughAnAlias)
         EXPECT_EQ(0U, alias(a, owner, exported, 0)) << "not opened yet";
         ASSERT_EQ(0, open_to_others(owner, exported, 99));
         EXPECT_EQ(0U, alias(a, owner, exported, 98)) << "wrong token";
-        EXPECT_EQ(0U, alias(b, owner, exported, 99)) << "another card";
+        EXPECT_EQ(image_guid(b) == image_guid(owner), alias(b, owner, exported, 99) != 0);
         ASSERT_NE(0U, theirs = alias(a, owner, exported, 99));
 
         fill_pattern(a.memory, MiB, 1);
