@@ -1,3 +1,3 @@
 #!/bin/sh
 # Generates configure and Makefile.in in a git checkout. A release tarball already has them.
-exec autoreconf --install "$(dirname "$0")"
+cd "$(dirname "$0")" && mkdir -p buildlib/aux && exec autoreconf --install

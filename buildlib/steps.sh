@@ -43,7 +43,7 @@ step() {
 configure_tree() {
     local tree=$out/$1 sources=$2
     shift 2
-    [[ -x $sources/configure ]] || "$sources/autogen.sh" || return
+    [[ -f $sources/Makefile.in ]] || "$sources/autogen.sh" || return
     [[ -f $tree/Makefile ]] || (mkdir -p "$tree" && cd "$tree" && "$sources/configure" "$@")
 }
 
