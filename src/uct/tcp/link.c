@@ -258,7 +258,7 @@ void tcp_disconnect(struct uct_link *super, ucs_status_t status)
 
     super->ready = false;
     out->lent_unsent = 0;
-    if (out->tail != out->head)
+    if (link->watch.fd >= 0 && !link->error)
         tcp_push(link);
     retire(link);
     tcp_complete(&out->lent_completion, status);

@@ -3,11 +3,12 @@
 
 #include <errno.h>
 #include <linux/sockios.h>
+#include <netinet/tcp.h>
 #include <sys/ioctl.h>
 
 enum {
     SMALL = 2 << 10,    /* cheaper to copy than to describe to the kernel */
-    GATHER = 128 << 10, /* a burst is written whenever it reaches this */
+    GATHER = 256 << 10, /* a burst is written whenever it reaches this */
     BACKLOG = 256 << 10 /* what is kept for a full socket, give or take one message */
 };
 
@@ -105,6 +106,26 @@ void tcp_drop_output(struct tcp_link *link)
     tcp_buffer_release(tcp_iface(link->super.iface), &out->buffer);
 }
 
+/* Leaves the rest of the link's output to the next poll. */
+static void hold(struct tcp_link *link)
+{
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
+
+    ucs_list_enlist(&iface->held, &link->held);
+    if (!iface->in_poll)
+        iface->super.host->poll_soon(iface->super.host);
+}
+
+/* A packet costs the same however short, so the writes of a burst fill each other's last ones. */
+static void cork(struct tcp_link *link, bool corked)
+{
+    const int value = corked;
+
+    if (link->out.corked != corked)
+        setsockopt(link->watch.fd, IPPROTO_TCP, TCP_CORK, &value, sizeof(value));
+    link->out.corked = corked;
+}
+
 static void after_write(struct tcp_link *link)
 {
     struct uct_host *host = link->super.iface->host;
@@ -122,6 +143,8 @@ static void after_write(struct tcp_link *link)
         host->poll_soon(host);
     } else {
         tcp_drop_output(link);
+        if (out->corked)
+            hold(link);
     }
     if (out->blocked != was_blocked)
         tcp_link_watch(link);
@@ -156,7 +179,9 @@ void tcp_push(struct tcp_link *link)
 {
     struct tcp_output *out = &link->out;
 
-    out->lent_unsent = write_with(link, out->lent, out->lent_length, out->lent_unsent);
+    if (queued(out) || out->lent_unsent)
+        out->lent_unsent = write_with(link, out->lent, out->lent_length, out->lent_unsent);
+    cork(link, false);
     if (out->lent_completion && !out->lent_unsent)
         ucs_list_enlist(&tcp_iface(link->super.iface)->due, &link->due);
     after_write(link);
@@ -172,18 +197,21 @@ static bool in_burst(const struct tcp_link *link)
 /* Decides when what has just been appended will leave. */
 static void dispatch(struct tcp_link *link)
 {
-    struct tcp_iface *iface = tcp_iface(link->super.iface);
     struct tcp_output *out = &link->out;
 
     link->record->queued = queued(out);
     if (out->blocked)
         return;
-    if (!in_burst(link) || queued(out) >= GATHER)
-        return tcp_push(link);
-    out->limit = MIN(out->buffer.size, GATHER);
-    ucs_list_enlist(&iface->held, &link->held);
-    if (!iface->in_poll)
-        iface->super.host->poll_soon(iface->super.host);
+    if (!in_burst(link)) {
+        tcp_push(link);
+    } else if (queued(out) < GATHER) {
+        out->limit = MIN(out->buffer.size, GATHER);
+        hold(link);
+    } else {
+        cork(link, true);
+        write_with(link, NULL, 0, 0);
+        after_write(link);
+    }
 }
 
 /* Writes straight from the caller's memory, and copies only what the socket does not take. */
@@ -196,6 +224,7 @@ static void send_directly(struct tcp_link *link, unsigned type, uint64_t word, c
 
     append_frame(out, TCP_MESSAGE, type, word, length);
     out->tail += sizeof(struct tcp_frame);
+    cork(link, in_burst(link));
 
     const size_t unsent = write_with(link, data, length, padded);
     const size_t count = describe_payload(rest, data, length, unsent);

@@ -37,6 +37,7 @@ struct tcp_output {
     uint64_t written;   /* bytes given to the kernel */
     uint64_t confirmed; /* no flush needs to wait for the stream before this offset */
     bool blocked;       /* the socket is full */
+    bool corked;        /* the kernel keeps back a last, short packet */
 
     /* The payload of one send_zc, which follows the buffer. The count includes its padding. */
     const char *lent;
