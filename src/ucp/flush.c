@@ -174,8 +174,10 @@ ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_par
         ucp_data_init_plain(&request->data, NULL, 0);
         ucs_list_for_each (node, &worker->dirty) {
             struct ucp_ep *ep = ucs_container_of(node, struct ucp_ep, in_dirty);
+            /* After the goodbye nothing is the application's, and the link may go at any time. */
             const bool clean =
-                ucp_ep_is_flushed(ep) && ucs_list_empty(&ep->sends) && ep->flush_status == UCS_OK;
+                ep->flags & UCP_EP_SAID_BYE ||
+                (ucp_ep_is_flushed(ep) && ucs_list_empty(&ep->sends) && ep->flush_status == UCS_OK);
 
             if (clean || ep->flags & UCP_EP_ENDED)
                 ucs_list_detach(node);

@@ -158,6 +158,21 @@ TEST_P(Ep, CloseFlushesRemoteWrites)
     EXPECT_OK(written.wait());
 }
 
+// The two sides are still taking the link down when the close has ended.
+TEST_P(Ep, WorkerFlushSucceedsAfterAClose)
+{
+    Bytes memory(8), out = pattern(8, 1);
+    Region region(*receiver, memory.data(), 8);
+    for (int delay = 0; delay < 24; delay++) {
+        Endpoint &link = sender->connect(*receiver);
+        Remote remote(link, region.describe());
+        expect_all_ok({&put(link, out, remote.base, remote.key), &link.close()});
+        for (int i = 0; i < delay % 4; i++)
+            ucp_worker_progress((delay / 4 + i) % 2 ? sender->worker : receiver->worker);
+        EXPECT_OK(flush(*sender).wait());
+    }
+}
+
 TEST_P(Ep, CloseFromACallback)
 {
     Op *closed = nullptr;
