@@ -1,4 +1,5 @@
 // Our count of packet sequence numbers against the kernel's own. Runs only on Soft-RoCE.
+#include "common/network.h"
 #include "ucp/fixture.h"
 
 #include <map>
@@ -13,10 +14,7 @@ using Psns = std::map<unsigned long, unsigned long>; // By queue pair.
 // The pattern's groups are a queue pair's number and its PSN, in either order.
 Psns read_psns(const std::string &command, const char *pattern, int number, int psn)
 {
-    FILE *pipe = popen(command.c_str(), "r");
-    std::string text(MiB, 0);
-    text.resize(fread(text.data(), 1, text.size(), pipe));
-    require(pclose(pipe) == 0, command);
+    const std::string text = shell(command);
     const std::regex expression(pattern);
     Psns psns;
     for (std::sregex_iterator at(text.begin(), text.end(), expression), end; at != end; ++at)

@@ -156,6 +156,7 @@ struct uct_dgram_link {
     struct uct_dgram_dialling *dialling;
     struct uct_dgram_identity peer;
     bool same_host;
+    bool asking; /* the next packet asks for an ack */
     uint32_t silent_ticks, running_ticks, shrunk_ticks, attempts;
     ucs_status_t end_status;
     const char *end_cause;

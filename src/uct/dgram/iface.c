@@ -71,6 +71,7 @@ bool uct_dgram_iface_send_zc(struct uct_link *base, unsigned type, uint64_t word
 
 ucs_status_t uct_dgram_iface_flush(struct uct_link *base, struct uct_completion *completion)
 {
+    ask_for_poll(uct_dgram_iface_of(base->iface));
     return uct_dgram_flush(uct_dgram_link_of(base), completion);
 }
 

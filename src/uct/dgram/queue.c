@@ -135,6 +135,11 @@ ucs_status_t uct_dgram_flush(struct uct_dgram_link *link, struct uct_completion 
 
     if (!wait)
         return UCS_ERR_NO_RESOURCE;
+    /* The last packet asks for the ack, unless it has left without doing so. */
+    if (link->queue.sent == link->queue.queued && link->queue.urgent != link->queue.queued) {
+        link->asking = true;
+        uct_dgram_ack_now(link);
+    }
     append_wait(&link->queue, wait, completion);
     return UCS_INPROGRESS;
 }

@@ -12,6 +12,9 @@ static struct uct_dgram_header next_header(struct uct_dgram_link *link, enum uct
 {
     const struct uct_dgram_inbox *inbox = &link->inbox;
 
+    if (link->asking)
+        flags |= UCT_DGRAM_ACK_NOW;
+    link->asking = false;
     if (!ucs_list_empty(&link->stalled))
         flags |= UCT_DGRAM_HOLD;
     if (inbox->serial < inbox->shuffled_until)

@@ -4,10 +4,16 @@
 #include <sched.h>
 #include <unistd.h>
 
-void shell(const std::string &commands)
+std::string shell(const std::string &commands)
 {
     std::string script = "set -e; PATH=$PATH:/usr/sbin:/sbin; " + commands;
-    require(system(script.c_str()) == 0, "'" + commands + "'");
+    FILE *pipe = popen(script.c_str(), "r");
+    require(pipe != nullptr, "a shell");
+    std::string output;
+    for (int c; (c = getc(pipe)) != EOF;)
+        output += char(c);
+    require(pclose(pipe) == 0, "'" + commands + "'");
+    return output;
 }
 
 // A user who is not root becomes root in a user namespace first.

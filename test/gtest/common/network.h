@@ -22,5 +22,5 @@ protected:
 constexpr const char *FIRST_ADDRESS = "ip address add 10.0.0.1/24 dev wire";
 constexpr const char *SECOND_ADDRESS = "ip address add 10.0.0.2/24 dev wire";
 
-// Throws unless every command succeeds.
-void shell(const std::string &commands);
+// Returns what they print. Throws unless every command succeeds.
+std::string shell(const std::string &commands);

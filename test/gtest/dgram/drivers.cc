@@ -1,30 +1,27 @@
 // The two drivers under faults: udp in network namespaces whose firewalls lose packets, and
 // ud_verbs on the software adapter.
+#include "common/network.h"
 #include "sim/control.h"
 #include "uct/host.h"
-
-#include <fstream>
-#include <sched.h>
-#include <unistd.h>
 
 namespace
 {
 
-std::string shell(const std::string &command)
+// A command that drops the arriving packets that match, and counts them.
+std::string drop(const std::string &match)
 {
-    FILE *pipe = popen(("PATH=$PATH:/usr/sbin; set -e; " + command).c_str(), "r");
-    std::string output(4096, 0);
-    output.resize(fread(output.data(), 1, output.size(), pipe));
-    require(pclose(pipe) == 0, command);
-    return output;
+    return "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; };"
+           "add rule inet t c meta l4proto udp " +
+           match + " counter drop'; ";
 }
 
-// Drops the arriving packets that match, and counts them.
-void drop(const std::string &match)
+// Trains are cut up before they cross, as on a real wire.
+std::string wire(int version, int host, int mtu)
 {
-    shell("nft 'add table inet t; add chain inet t c { type filter hook input priority 0; };"
-          "add rule inet t c meta l4proto udp " +
-          match + " counter drop'");
+    const std::string n = std::to_string(host);
+    return "ip link set wire gso_max_segs 1 mtu " + std::to_string(mtu) +
+           "; ip address add dev wire " +
+           (version == 4 ? "192.0.2." + n + "/24; " : "2001:db8::" + n + "/64 nodad; ");
 }
 
 uint64_t number_after(const std::string &text, const std::string &label)
@@ -39,55 +36,11 @@ uint64_t described(const End &end, const std::string &name)
         name + ": ");
 }
 
-// Runs the test as root of a network that has only loopback.
-void isolated(const std::function<void()> &test)
-{
-    Child child([&](const Channel &parent) {
-        const std::string user = std::to_string(geteuid());
-        bool able = unshare(CLONE_NEWUSER | CLONE_NEWNET) == 0;
-        if (able)
-            std::ofstream("/proc/self/uid_map") << "0 " + user + " 1";
-        able = able && system("PATH=$PATH:/usr/sbin; ip link set lo up && nft list tables") == 0;
-        parent.tell({able});
-        const ScopedEnv env("UCX_TLS=udp UCX_NET_DEVICES=lo");
-        if (able)
-            test();
-    });
-    if (!child.listen().at(0))
-        GTEST_SKIP() << "needs user namespaces, ip and nft";
-    EXPECT_TRUE(child.succeeded());
-}
-
-// A process at the other end of a veth pair. Trains are cut up before they cross, as on a wire.
-struct Far : Child {
-    Far(const std::string &subnet, int mtu, const std::function<void(const Channel &)> &body)
-        : Child([&](const Channel &parent) {
-              require(unshare(CLONE_NEWNET) == 0, "a network namespace");
-              parent.tell();
-              parent.listen();
-              plug_in(subnet, "2", mtu);
-              parent.tell();
-              body(parent);
-          })
-    {
-        listen();
-        shell("ip link add wire type veth peer name wire netns " + std::to_string(pid));
-        plug_in(subnet, "1", mtu);
-        tell();
-        listen();
-    }
-
-    static void plug_in(const std::string &subnet, const std::string &host, int mtu)
-    {
-        shell("ip address add " + subnet + host + (subnet.back() == ':' ? "/64 nodad" : "/24") +
-              " dev wire; ip link set wire up gso_max_segs 1 mtu " + std::to_string(mtu));
-        setenv("UCX_NET_DEVICES", "wire", 1);
-    }
+struct Udp : NetworkTest {
+    ScopedEnv env{"UCX_TLS=udp"};
 };
 
-const std::string V4 = "192.0.2.", V6 = "2001:db8::";
-
-// Answers each message with its word, until told to stop.
+// Answers each message with its word, until the other host is done.
 void echo(const Channel &parent)
 {
     Host host;
@@ -126,9 +79,8 @@ size_t size_of(uint64_t n)
     return n * 997 % 9000;
 }
 
-void send_from_many(const Channel &parent, const std::string &lose)
+void send_from_many(const Channel &parent)
 {
-    drop(lose);
     const Address address = address_from(parent);
     std::list<Host> hosts(SENDERS);
     std::vector<End *> ends;
@@ -145,122 +97,121 @@ void send_from_many(const Channel &parent, const std::string &lose)
     parent.tell(bytes_of(resent));
 }
 
-TEST(Udp, TwoHundredSendersThroughAFirewallThatLosesAFifth)
+void receive_from_many(const Channel &far)
 {
-    isolated([] {
-        const std::string lose = "numgen random mod 100 < 20";
-        Far far(V4, 1500, [&](const Channel &parent) { send_from_many(parent, lose); });
-        drop(lose);
-        Host host;
-        far.tell(bytes_of(host.address()));
-        run_until([&] { return far.has_message(); }, "the senders to finish");
-        ASSERT_EQ(SENDERS, host.ends.size());
-        for (End &end : host.ends) {
-            ASSERT_EQ(MESSAGES, end.inbox.size());
-            for (uint64_t n = 0; n < MESSAGES; n++)
-                end.expect(numbered(n, size_of(n)));
-        }
-        uint64_t resent;
-        memcpy(&resent, far.listen().data(), sizeof(resent));
-        // A full socket loses packets too.
-        const uint64_t lost = number_after(shell("nft list ruleset"), "packets ") +
-                              std::stoull(shell("awk 'NR == 2 { print $NF }' /proc/net/udp"));
-        EXPECT_GT(resent, SENDERS);
-        EXPECT_LE(resent, lost * 5 / 4);
-        EXPECT_TRUE(far.succeeded());
-    });
+    Host host;
+    far.tell(bytes_of(host.address()));
+    run_until([&] { return far.has_message(); }, "the senders to finish");
+    uint64_t resent;
+    memcpy(&resent, far.listen().data(), sizeof(resent));
+    ASSERT_EQ(SENDERS, host.ends.size());
+    for (End &end : host.ends) {
+        ASSERT_EQ(MESSAGES, end.inbox.size());
+        for (uint64_t n = 0; n < MESSAGES; n++)
+            end.expect(numbered(n, size_of(n)));
+    }
+    // A full socket loses packets too.
+    const uint64_t lost = number_after(shell("nft list ruleset"), "packets ") +
+                          std::stoull(shell("awk 'NR == 2 { print $NF }' /proc/net/udp"));
+    EXPECT_GT(resent, SENDERS);
+    EXPECT_LE(resent, lost * 5 / 4);
 }
 
-TEST(Udp, PacketsFollowTheMtuOfTheRoute)
+TEST_F(Udp, TwoHundredSendersThroughAFirewallThatLosesAFifth)
 {
-    for (const auto &[subnet, first, then] : {std::tuple{V4, 8968U, 1472U}, {V6, 8952U, 1448U}})
-        isolated([subnet = subnet, first = first, then = then] {
-            Far far(subnet, 9000, echo);
+    const std::string lose = drop("numgen random mod 100 < 20");
+    const ScopedEnv family("WEFT_IP_FAMILY=ipv4");
+    two_hosts({wire(4, 1, 1500) + lose, receive_from_many},
+              {wire(4, 2, 1500) + lose, send_from_many});
+}
+
+TEST_F(Udp, PacketsFollowTheMtuOfTheRoute)
+{
+    for (const int version : {4, 6}) {
+        auto near = [&](const Channel &far) {
             Host host;
             End &end = host.connect(address_from(far));
             exchange(end, 60000);
-            EXPECT_EQ(first, described(end, "mtu"));
+            EXPECT_EQ(version == 4 ? 8968U : 8952U, described(end, "mtu"));
             shell("ip link set wire mtu 1500");
             exchange(end, 60000);
-            EXPECT_EQ(then, described(end, "mtu"));
-            far.tell();
-            EXPECT_TRUE(far.succeeded());
-        });
+            EXPECT_EQ(version == 4 ? 1472U : 1448U, described(end, "mtu"));
+            // Told by the kernel, it does not have to learn from a dozen rounds of loss.
+            EXPECT_LT(described(end, "retransmissions"), 50U);
+        };
+        two_hosts({wire(version, 1, 9000), near}, {wire(version, 2, 9000), echo});
+    }
 }
 
-TEST(Udp, PacketsShrinkWhenLargeOnesVanish)
+TEST_F(Udp, PacketsShrinkWhenLargeOnesVanish)
 {
-    isolated([] {
-        Far far(V4, 9000, [](const Channel &parent) {
-            drop("ip length > 1500");
-            echo(parent);
-        });
+    auto near = [](const Channel &far) {
         Host host;
         End &end = host.connect(address_from(far));
         exchange(end, 60000);
         EXPECT_EQ(1472U, described(end, "mtu"));
-    });
+    };
+    two_hosts({wire(4, 1, 9000), near}, {wire(4, 2, 9000) + drop("ip length > 1500"), echo});
 }
 
-TEST(Udp, KilledPeerInAnotherNamespaceIsNoticedWithinASecond)
+TEST_F(Udp, NoticesAKilledPeerInAnotherNamespace)
 {
-    for (const std::string &subnet : {V4, V6})
-        isolated([&] {
-            Far far(subnet, 1500, echo);
-            const std::ifstream keeps_its_network("/proc/" + std::to_string(far.pid) + "/ns/net");
-            Host host;
-            End &end = host.connect(address_from(far));
-            exchange(end, 8);
-            far.kill();
-            // The rest is for a loaded machine; the next thing to notice would take 30.
-            EXPECT_LT(seconds_to_fail(end), 3);
-            EXPECT_EQ(UCS_ERR_CONNECTION_RESET, end.failure);
-        });
+    auto near = [](const Channel &far) {
+        Host host;
+        End &end = host.connect(address_from(far));
+        exchange(end, 8);
+        far.tell();
+        // It takes half a second. The rest is for a loaded machine; the timeout would take 30.
+        EXPECT_LT(seconds_to_fail(end), 3);
+        EXPECT_EQ(UCS_ERR_CONNECTION_RESET, end.failure);
+    };
+    auto far = [](const Channel &other) {
+        Child victim(echo);
+        other.tell(victim.listen());
+        other.listen();
+        victim.kill();
+    };
+    for (const int version : {4, 6})
+        two_hosts({wire(version, 1, 1500), near}, {wire(version, 2, 1500), far});
 }
 
-TEST(Udp, NeighbourTimesOutWhenCutOffButNotWhenStopped)
+TEST_F(Udp, NeighbourTimesOutWhenCutOffButNotWhenStopped)
 {
-    isolated([] {
-        const ScopedEnv env("WEFT_PEER_TIMEOUT=500ms");
+    auto near = [](const Channel &) {
         Child peer([](const Channel &parent) {
             Host host;
             parent.tell(bytes_of(host.address()));
-            // It must not be the first to give up.
-            const_cast<ucs_config *>(host.config)->peer_timeout = 60 * UCS_SECOND;
             sleep_until([] { return false; }, "ever");
         });
+        const ScopedEnv timeout("WEFT_PEER_TIMEOUT=500ms");
         Host host;
         End &end = host.connect(address_from(peer));
         peer.pause();
-        drop("");
+        shell(drop(""));
         wakeups_in(2.5);
         EXPECT_EQ(UCS_OK, end.failure);
         peer.resume();
         seconds_to_fail(end);
         EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, end.failure);
-    });
+    };
+    two_hosts({"", near}, {"", [](const Channel &) {}});
 }
 
-TEST(Udp, FullSocketHoldsTheSenderBack)
+TEST_F(Udp, FullSocketHoldsTheSenderBack)
 {
-    isolated([] {
-        Far far(V4, 1500, echo);
+    auto near = [](const Channel &far) {
         Host host;
         End &end = host.connect(address_from(far));
-        shell("tc qdisc add dev wire root tbf rate 200mbit burst 64kb limit 8mb");
         const int small = 4096;
         // Of all our descriptors, only the transport's socket has a send buffer that matters.
         for (int fd = 3; fd < 64; fd++)
             setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &small, sizeof(small));
-        Completion &done = host.completion();
-        done.buffer = numbered(1, 2 * MiB).data;
-        ASSERT_TRUE(
-            end.link->transport->send_zc(end.link, 1, 0, done.buffer.data(), 2 * MiB, &done));
-        sleep_until([&] { return !end.inbox.empty() && done.calls; }, "the answer");
+        ASSERT_TRUE(end.try_send(numbered(1, 2 * MiB), End::LEND));
+        sleep_until([&] { return !end.inbox.empty(); }, "the answer");
         EXPECT_EQ(0U, described(end, "retransmissions"));
-        far.tell();
-        EXPECT_TRUE(far.succeeded());
-    });
+    };
+    const std::string slow = "tc qdisc add dev wire root tbf rate 200mbit burst 64kb limit 8mb";
+    two_hosts({wire(4, 1, 1500) + slow, near}, {wire(4, 2, 1500), echo});
 }
 
 struct UdFaults : testing::TestWithParam<Transport> {

@@ -65,6 +65,19 @@ TEST(Dgram, RepliesCarryTheAcks)
     EXPECT_LT(network.packets - network.data_packets - before, 25U);
 }
 
+TEST(Dgram, FlushTakesOneRoundTrip)
+{
+    Network network(2, {});
+    Flow &flow = network.connect(0, 1, 1, 0, 8);
+    ASSERT_TRUE(network.delivers());
+    for (int i = 0; i < 10; i++) {
+        flow.dialler.to_send++;
+        network.run_for(0);
+        flow.dialler.pending += link_flush(flow.dialler.link);
+        EXPECT_TRUE(network.delivers(2 * network.weather.delay + US));
+    }
+}
+
 TEST(Dgram, AnyWeatherDeliversOnceAndInOrder)
 {
     for (unsigned seed = 0; seed < 40; seed++) {

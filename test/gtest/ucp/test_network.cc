@@ -4,6 +4,7 @@
 
 #include <arpa/inet.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 namespace
 {
@@ -97,6 +98,47 @@ TEST_F(Network, CutWireEndsOnlyItsOwnTransfers)
 TEST_F(Network, ResetEndsOnlyItsOwnTransfers)
 {
     survive(reset_connections);
+}
+
+// Over udp no kernel answers for the peer, so its background thread has to.
+class UdpNetwork : public NetworkTest
+{
+protected:
+    static void outlast_computing(unsigned seconds, const std::string &settings)
+    {
+        auto host = [seconds](bool computes) {
+            return [=](const Channel &other) {
+                Node node;
+                other.tell(node.address());
+                Endpoint &ep = node.connect(other.listen(), HANDLED);
+                for (unsigned round = 0; round < 2; round++) {
+                    send_pattern(ep, 100, round);
+                    if (computes && round == 1)
+                        sleep(seconds);
+                    for (unsigned i = 0; !computes && round == 1 && i < seconds; i++)
+                        progress_for(1);
+                    recv_pattern(node, 100, round);
+                }
+                EXPECT_EQ(0, ep.errors);
+                other.tell();
+                hear(other);
+            };
+        };
+        ScopedEnv env("UCX_TLS=udp " + settings);
+        two_hosts({FIRST_ADDRESS, host(false)}, {SECOND_ADDRESS, host(true)});
+    }
+};
+
+TEST_F(UdpNetwork, PeerThatComputesPastTheTimeoutIsNotDead)
+{
+    outlast_computing(2, "WEFT_PEER_TIMEOUT=1s");
+}
+
+using LongUdpNetwork = UdpNetwork;
+
+TEST_F(LongUdpNetwork, PeerThatComputesForAMinuteIsNotDead)
+{
+    outlast_computing(60, "");
 }
 
 } // namespace
