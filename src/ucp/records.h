@@ -6,9 +6,9 @@
 #include "ucs/config.h"
 #include "ucs/counters.h"
 
-#pragma GCC visibility push(hidden)
-
 #include <netinet/in.h>
+
+#pragma GCC visibility push(hidden)
 
 enum {
     UCP_TAGS_SHOWN = 4,
