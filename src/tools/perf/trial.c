@@ -144,6 +144,20 @@ static bool reap(struct trial *trial, unsigned rank)
     return status == 0 || fail(trial, "rank %u exited with %d", rank, WEXITSTATUS(status));
 }
 
+/* A rank may only be complaining that its peer has quit, so the peer's reason is given too. */
+static bool fail_as_told(struct trial *trial, unsigned rank)
+{
+    const unsigned peer = (rank + 1) % trial->ranks;
+    struct pollfd other = {.fd = trial->fds[peer], .events = POLLIN};
+    struct perf_frame *theirs = &trial->frames[peer];
+
+    if (peer != rank && poll(&other, 1, 0) == 1 && perf_frame_receive(other.fd, theirs) &&
+        theirs->type == PERF_FRAME_ERROR)
+        return fail(trial, "rank %u: %.110s; rank %u: %.110s", peer, theirs->data, rank,
+                    trial->frames[rank].data);
+    return fail(trial, "rank %u: %.200s", rank, trial->frames[rank].data);
+}
+
 /* Takes the next frame of every rank, in whatever order, so that a death is seen at once. */
 static bool collect(struct trial *trial)
 {
@@ -164,7 +178,7 @@ static bool collect(struct trial *trial)
             if (!perf_frame_receive(waiting[rank].fd, frame))
                 return reap(trial, rank) && fail(trial, "rank %u has gone", rank);
             if (frame->type == PERF_FRAME_ERROR)
-                return fail(trial, "rank %u: %.200s", rank, frame->data);
+                return fail_as_told(trial, rank);
             waiting[rank].fd = -1;
             left--;
         }
