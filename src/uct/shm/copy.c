@@ -15,7 +15,7 @@
 #endif
 
 enum {
-    BATCH_BYTES = 256 << 10
+    BATCH_BYTES = 2 << 20
 };
 
 /* No pid is used again this soon after its process ends. */

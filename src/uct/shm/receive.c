@@ -188,6 +188,9 @@ static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_hos
         const uint64_t lap_end = (link->head | link->mask) + 1;
         const uint64_t next = shm_record_end(link->head, length, shm_header_packed(header));
 
+        /* One line only: further ahead, we would take lines that the writer is about to fill. */
+        if (count)
+            __builtin_prefetch((const char *)record + UCS_CACHE_LINE);
         if (ucs_likely(type < UCT_TYPES && length <= link->link.max_message && next <= lap_end)) {
             uct_deliver(host, &link->link, type, record->word, record + 1, length);
             link->head = next;

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    MAX_RMA = 512 << 10
+    MAX_RMA = 2 << 20
 };
 
 static bool shm_reaches(const struct uct_iface *iface, const uint8_t *address, size_t length)
