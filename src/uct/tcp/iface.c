@@ -124,7 +124,8 @@ static bool is_resting(struct tcp_iface *iface)
 static unsigned poll_iface(struct uct_iface *super)
 {
     struct tcp_iface *iface = tcp_iface(super);
-    struct tcp_link *hot = super->host->paused ? NULL : iface->hot;
+    struct tcp_link *next = iface->unread.link ? iface->unread.link : iface->hot;
+    struct tcp_link *hot = super->host->paused ? NULL : next;
     unsigned count = 0;
 
     push_held(iface);
@@ -133,7 +134,8 @@ static unsigned poll_iface(struct uct_iface *super)
         return 0;
     tcp_enter(iface);
     if (hot && tcp_receive(hot)) {
-        iface->idle_polls = iface->streak = 0;
+        iface->idle_polls = 0;
+        iface->streak = hot == iface->hot ? 0 : iface->streak;
         count = 1;
     }
     /* With nothing but the hot link, the host's own rare look at the poller is enough. */
@@ -155,7 +157,7 @@ static bool arm(struct uct_iface *super)
         tcp_link_watch(hot);
     push_held(iface);
     unpark(iface);
-    return ucs_list_empty(&iface->due);
+    return ucs_list_empty(&iface->due) && (!iface->unread.link || super->host->paused);
 }
 
 static void timer_expired(struct ucs_timer *timer)

@@ -14,6 +14,7 @@
 
 enum {
     HOT_STREAK = 8,     /* reads in a row that pay for taking a socket out of epoll */
+    MAX_DISCARDS = 256, /* reads that empty the largest socket buffer */
     CHECKS = 8,         /* for signs of life, in one peer timeout */
     MAX_PROBE_GAP = 120 /* seconds; the most that TCP_RTO_MAX_MS takes */
 };
@@ -94,9 +95,12 @@ void tcp_link_watch(struct tcp_link *link)
 /* Returns false once the peer has closed. */
 static bool discard_input(const struct tcp_link *link)
 {
-    /* With MSG_TRUNC the kernel copies nothing, so one call takes all that there is. */
-    const ssize_t result = recv(link->watch.fd, NULL, INT_MAX, MSG_TRUNC);
+    char *inbox = tcp_iface(link->super.iface)->inbox;
+    ssize_t result = TCP_INBOX_SIZE;
 
+    /* With MSG_TRUNC the kernel copies nothing. A peer that never stops must not keep us here. */
+    for (unsigned reads = 0; reads < MAX_DISCARDS && result == TCP_INBOX_SIZE; reads++)
+        result = recv(link->watch.fd, inbox, TCP_INBOX_SIZE, MSG_TRUNC);
     return result > 0 || (result < 0 && errno == EAGAIN);
 }
 
@@ -216,6 +220,7 @@ static void retire(struct tcp_link *link)
     struct tcp_iface *iface = tcp_iface(link->super.iface);
 
     iface->hot = iface->hot == link ? NULL : iface->hot;
+    iface->unread.link = iface->unread.link == link ? NULL : iface->unread.link;
     iface->last = NULL;
     link->parked = false;
     link->out.limit = 0;

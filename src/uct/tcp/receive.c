@@ -12,6 +12,8 @@ enum {
     /* One large payload suggests another, so read little past it and that too is copied once. */
     LARGE = 64 << 10,
     READ_AHEAD = 1 << 10,
+    /* Frames per poll. More would outrun the posted receives, and be copied once again. */
+    BATCH = 64,
 };
 
 static bool reject(struct tcp_link *link)
@@ -76,11 +78,21 @@ static void advance_payload(struct tcp_link *link, size_t count)
     tcp_buffer_release(tcp_iface(link->super.iface), &in->buffer);
 }
 
+/* Leaves what is beyond one batch in the inbox. */
 static void parse(struct tcp_link *link, const char *at, const char *end)
 {
-    const struct uct_host *host = link->super.iface->host;
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
+    const struct uct_host *host = iface->super.host;
 
-    while ((size_t)(end - at) >= sizeof(struct tcp_frame)) {
+    iface->unread.link = NULL;
+    for (unsigned count = 0; (size_t)(end - at) >= sizeof(struct tcp_frame); count++) {
+        if (count == BATCH) {
+            iface->unread.link = link;
+            iface->unread.at = at;
+            iface->unread.end = end;
+            return;
+        }
+
         const struct tcp_frame *frame = (const struct tcp_frame *)at;
         const size_t padded = ucs_align_up(frame->length, 8);
 
@@ -130,7 +142,7 @@ static void end_input(struct tcp_link *link, int error)
                   error == EPIPE ? "it closed the connection" : strerror(error));
 }
 
-bool tcp_receive(struct tcp_link *link)
+static bool read_once(struct tcp_link *link)
 {
     char *inbox = tcp_iface(link->super.iface)->inbox;
     struct tcp_input *in = &link->in;
@@ -156,4 +168,18 @@ bool tcp_receive(struct tcp_link *link)
         memcpy(inbox, &in->frame, kept);
     parse(link, inbox, inbox + kept + ((size_t)result - placed));
     return true;
+}
+
+bool tcp_receive(struct tcp_link *link)
+{
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
+
+    while (iface->unread.link) {
+        const bool is_own = iface->unread.link == link;
+
+        parse(iface->unread.link, iface->unread.at, iface->unread.end);
+        if (is_own)
+            return true;
+    }
+    return read_once(link);
 }

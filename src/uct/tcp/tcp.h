@@ -91,6 +91,10 @@ struct tcp_iface {
     struct ucs_list due;  /* links that owe the host a call */
     struct ucs_list links, dials, callers;
     char *inbox; /* every link reads into this */
+    struct {
+        struct tcp_link *link; /* NULL when the inbox is empty */
+        const char *at, *end;
+    } unread;
     struct tcp_buffer spares[TCP_SPARE_BUFFERS];
     unsigned spare_count;
 
@@ -186,7 +190,7 @@ void tcp_check_flush(struct tcp_link *link);
 
 /* receive.c */
 
-/* Reads once and delivers. Returns whether anything happened. */
+/* Delivers a batch, after one read if none is waiting. Returns whether anything happened. */
 bool tcp_receive(struct tcp_link *link);
 
 /* connect.c */

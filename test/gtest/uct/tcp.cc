@@ -129,8 +129,27 @@ TEST_F(Tcp, SharesSystemCallsInABurstAndAmongItsReplies)
     for (size_t n = 0; n < 1000; n++)
         near->expect(numbered(n, 8));
     EXPECT_EQ(2U, counters(*near).writes);
-    EXPECT_EQ(counters(*far).reads, counters(*far).writes - answered);
+    EXPECT_LE(counters(*far).writes - answered, counters(*far).reads + 1000 / 64);
     EXPECT_EQ(counters(*near).sent, counters(*far).received);
+}
+
+TEST_F(Tcp, DeliversInBatchesThatSurviveAPauseAndADisconnect)
+{
+    End &other = a->connect(b->address()), &other_far = b->next_accepted();
+    for (size_t n = 0; n < 1000; n++)
+        ASSERT_TRUE(near->try_send(numbered(n, 8)));
+    a->arm();
+    run_until([&] { return far->inbox.size() > 1; }, "a batch");
+    const size_t delivered = far->inbox.size();
+    EXPECT_LT(delivered, 200U);
+    EXPECT_FALSE(b->arm());
+    b->paused = true;
+    EXPECT_LT(wakeups_in(0.01), 10U);
+    EXPECT_EQ(delivered, far->inbox.size());
+    b->paused = false;
+    far->disconnect();
+    other.send(numbered(1, 8));
+    other_far.expect(numbered(1, 8));
 }
 
 TEST_F(Tcp, FlushesByReceiptOrByTheKernelAlone)
