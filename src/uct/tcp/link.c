@@ -245,9 +245,14 @@ void tcp_link_fail(struct tcp_link *link, ucs_status_t status, const char *cause
 
 void tcp_link_free(struct tcp_link *link)
 {
-    /* The kernel goes on sending after a close, but not if any input was left unread. */
-    if (link->watch.fd >= 0)
+    /*
+     * The kernel goes on sending after a close, but with input left unread it resets instead. Even
+     * then, the FIN has acknowledged what we received, which the peer's flush may be waiting for.
+     */
+    if (link->watch.fd >= 0) {
+        shutdown(link->watch.fd, SHUT_WR);
         discard_input(link);
+    }
     ucs_poller_drop(link->super.iface->host->poller, &link->watch);
     tcp_drop_output(link);
     ucs_list_remove(&link->due);

@@ -195,13 +195,13 @@ TEST_F(Tcp, DeliversItsBacklogAfterADisconnectWithInputStillComing)
 
 TEST_F(Tcp, DeliversWhatTheKernelHoldsAfterClosingWithUnreadInput)
 {
-    size_t count = 0;
-    for (; counters(*near).stalls == 0; count++)
-        ASSERT_TRUE(near->try_send(numbered(count, 100 * KiB)));
+    for (size_t n = 0; counters(*near).stalls == 0; n++)
+        ASSERT_TRUE(near->try_send(numbered(n, 100 * KiB)));
+    const size_t count = counters(*near).sent / tcp_frame_size(100 * KiB);
     ASSERT_TRUE(far->try_send(numbered(0, 8)));
     a.reset();
     await_failure(*far);
-    for (size_t n = 0; n + 1 < count; n++)
+    for (size_t n = 0; n < count; n++)
         far->expect(numbered(n, 100 * KiB));
 }
 
