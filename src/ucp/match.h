@@ -65,20 +65,28 @@ UCS_INLINE void ucp_match_post(struct ucp_matcher *matcher, struct ucp_posted *p
     ucs_list_append(&matcher->posted, &posted->entry.list);
 }
 
+/* The oldest receive of all, left in place, if it matches and no index is in use; or NULL. */
+UCS_INLINE struct ucp_posted *ucp_match_first_posted(const struct ucp_matcher *matcher,
+                                                     uint64_t tag)
+{
+    if (ucs_unlikely(ucs_list_empty(&matcher->posted) || !ucs_list_empty(&matcher->posted_indexes)))
+        return NULL;
+
+    struct ucp_posted *first =
+        ucs_container_of(matcher->posted.next, struct ucp_posted, entry.list);
+
+    return ucs_unlikely((first->entry.tag ^ tag) & first->mask) ? NULL : first;
+}
+
 /* Removes and returns the oldest receive that matches, or NULL. */
 UCS_INLINE struct ucp_posted *ucp_match_take_posted(struct ucp_matcher *matcher, uint64_t tag)
 {
-    struct ucs_list *head = matcher->posted.next;
+    struct ucp_posted *first = ucp_match_first_posted(matcher, tag);
 
-    if (ucs_likely(head != &matcher->posted && ucs_list_empty(&matcher->posted_indexes))) {
-        struct ucp_posted *first = ucs_container_of(head, struct ucp_posted, entry.list);
-
-        if (ucs_likely(!((first->entry.tag ^ tag) & first->mask))) {
-            ucs_list_remove(head);
-            return first;
-        }
-    }
-    return ucp_match_search_posted(matcher, tag);
+    if (!first)
+        return ucp_match_search_posted(matcher, tag);
+    ucs_list_remove(&first->entry.list);
+    return first;
 }
 
 #pragma GCC visibility pop

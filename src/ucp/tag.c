@@ -135,16 +135,36 @@ static UCS_NOINLINE void keep_early(struct ucp_ep *ep, ucp_tag_t tag, const void
         ucp_match_add_unexpected(&ep->worker->matcher, &early->unexpected);
 }
 
-void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *data, size_t length)
+static UCS_NOINLINE void deliver(struct ucp_ep *ep, ucp_tag_t tag, const void *data, size_t length)
 {
-    struct ucp_ep *ep = link->owner;
     struct ucp_request *request = take_posted(ep->worker, tag);
 
-    (void)type;
-    ucp_ep_count_received(ep, length);
     if (!request)
         return keep_early(ep, tag, data, length);
     receive_whole(request, tag, data, length);
+    ucp_request_end(request);
+}
+
+/* The case that sets the message rate is kept free of calls, so that it saves no registers. */
+void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *data, size_t length)
+{
+    struct ucp_ep *ep = link->owner;
+    struct ucp_posted *first =
+        length >= 8 && length <= 16 ? ucp_match_first_posted(&ep->worker->matcher, tag) : NULL;
+
+    (void)type;
+    ucp_ep_count_received(ep, length);
+    if (!first)
+        return deliver(ep, tag, data, length);
+
+    struct ucp_request *request = ucs_container_of(first, struct ucp_request, posted);
+
+    if (ucs_unlikely(length > request->data.length || request->data.kind != UCP_DATATYPE_CONTIG))
+        return deliver(ep, tag, data, length);
+    ucs_list_remove(&first->entry.list);
+    request->flags &= ~UCP_REQUEST_POSTED;
+    request->info = (ucp_tag_recv_info_t){tag, length};
+    ucs_copy(request->data.buffer, data, length);
     ucp_request_end(request);
 }
 
