@@ -61,7 +61,7 @@ class Puppet:
         return int(answer)
 
     def stderr(self):
-        return os.pread(self.errors.fileno(), 1 << 20, 0).decode()
+        return os.pread(self.errors.fileno(), os.fstat(self.errors.fileno()).st_size, 0).decode()
 
     def pages(self):
         """The path of its memfd."""

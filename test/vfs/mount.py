@@ -16,6 +16,11 @@ def as_text(tree):
     return {name: as_text(entry) for name, entry in tree.items()} if isinstance(tree, dict) else str(tree)
 
 
+def settle(root):
+    """The kernel reports a close later. A daemon that ends first looks to ASan as if it leaked."""
+    root.stat()
+
+
 class Mount(Case):
     def test_processes_come_and_go(self):
         early = self.publisher()
@@ -92,6 +97,7 @@ class Mount(Case):
         for ending in signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, None:
             daemon = self.daemon(root)
             self.assertIn(str(publisher.pid), os.listdir(root))
+            settle(root)
             if ending:
                 daemon.process.send_signal(ending)
             else:
@@ -120,6 +126,7 @@ class Mount(Case):
                     self.assertTrue(name.startswith((queues / name / "text").read_text().strip()))
             except FileNotFoundError:
                 pass
+        settle(root)
         daemon.process.terminate()
         self.assertEqual(daemon.process.wait(60), 0, daemon.stderr())
 

@@ -6,10 +6,13 @@ import signal
 import socket
 import tempfile
 import time
+from pathlib import Path
 
-from harness import BUILD, Case, dump, eventually, main, read_tree, weft
+from harness import BUILD, WEFT, Case, dump, eventually, main, read_tree, weft
 
 MIB = 1 << 20
+MANUAL = Path(os.environ["top_srcdir"], "docs/debugging.md").read_text()
+DOCUMENTED = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL))))
 
 
 def only(entries):
@@ -17,9 +20,19 @@ def only(entries):
     return entry
 
 
+def file_names(tree):
+    for name, entry in tree.items():
+        if not isinstance(entry, dict):
+            yield name
+        elif name != "settings":
+            yield from file_names(entry)
+
+
 class Peers(Case):
+    environment = os.environ
+
     def peer(self, transports, **settings):
-        peer = self.start(BUILD / "test/vfs/peer", env={**os.environ, "UCX_TLS": transports, **settings})
+        peer = self.start(BUILD / "test/vfs/peer", env={**self.environment, "UCX_TLS": transports, **settings})
         peer.card = self.enterContext(tempfile.NamedTemporaryFile()).name
         peer.tell("card", peer.card)
         return peer
@@ -55,8 +68,6 @@ class Peers(Case):
                 self.assertEqual(found, wanted)
             time.sleep(0.01)
 
-
-class Counts(Peers):
     def check_counts(self, transports):
         """Returns the directories of the two endpoints."""
         root = self.mount()
@@ -79,8 +90,11 @@ class Counts(Peers):
         if a is not b:
             self.expect(lambda: read_tree(ours), messages_received="0", bytes_received="0")
             self.expect(lambda: read_tree(theirs), messages_sent="0", puts="0")
+        self.assertEqual(set(file_names(read_tree(root / str(a.pid)))) - DOCUMENTED, set())
         return ours, theirs
 
+
+class Counts(Peers):
     def test_self(self):
         self.check_counts("self")
 
@@ -94,7 +108,80 @@ class Counts(Peers):
 
     def test_udp(self):
         for ep in self.check_counts("udp"):
-            self.expect(lambda: only(read_tree(ep / "dgram")), in_flight="0")
+            self.expect(lambda: only(read_tree(ep / "dgram")), outstanding="0")
+
+
+class Rdma(Peers):
+    """On the software adapter, whose trace says what each QP really did."""
+
+    def setUp(self):
+        if "  sim " not in weft("--help").stdout or not (BUILD / "lib/weft/ib.so").exists():
+            self.skipTest("needs rdma-core")
+        self.fabric = self.start(WEFT, "sim", "--trace", "--mtu=1024", "sh", "-c", "env -0; printf END; cat")
+        self.addCleanup(self.fabric.process.wait)
+        self.addCleanup(self.fabric.process.stdin.close)
+        text = b""
+        while not text.endswith(b"\0END"):
+            text += self.fabric.process.stdout.read(1 << 16) or self.fail(self.fabric.stderr())
+        self.environment = dict(item.split("=", 1) for item in os.fsdecode(text).split("\0")[:-1])
+        self.environment["UCX_NET_DEVICES"] = "mlx5_0:1"
+
+    def traced(self, qp, tracked):
+        """What the QP's files should say, by the adapter's account."""
+        trace = self.fabric.stderr()
+        wqes = re.findall(rf"QP {qp.name}: WQE (\d+): (\w+) (\d+) bytes, PSN (\w+) \+ (\d+)", trace)
+        names = ["probe" if (name, size) == ("WRITE", "0") else name for _, name, size, _, _ in wqes]
+        files = {"qp_num": qp.name, "state": "RTS", "path_mtu": 1024, "errors": 0, "outstanding": 0,
+                 "bytes": sum(int(wqe[2]) for wqe in wqes),
+                 "completions": len(re.findall(rf"CQE \d+: send QP {qp.name} ", trace)),
+                 "wqes/write": names.count("WRITE"), "wqes/read": names.count("READ"),
+                 "wqes/mmo": names.count("MMO"), "wqes/*": len(wqes)}
+        if tracked:
+            files["next_wqe_psn"] = (int(wqes[-1][3], 0) + int(wqes[-1][4])) % (1 << 24)
+        return files
+
+    def check_qp(self, qp, tracked):
+        def differences():
+            wanted = self.traced(qp, tracked)
+            found = {name: (qp / name).read_text().strip() for name in wanted if "*" not in name}
+            found["wqes/*"] = str(sum(map(int, read_tree(qp / "wqes").values())))
+            return {"differences": {name: (found[name], value) for name, value in wanted.items()
+                                    if found[name] != str(value)}}
+
+        self.expect(differences, differences={})
+        self.assertEqual((qp / "next_wqe_psn").exists(), tracked)
+
+    def check_rc(self, transport):
+        for ep in self.check_counts(transport):
+            qp, = ep.glob("qp/*")
+            self.check_qp(qp, tracked=True)
+            self.assertGreater(sum(map(int, read_tree(qp / "doorbells").values())), 0)
+
+    def test_rc_mlx5(self):
+        self.check_rc("rc_mlx5")
+
+    def test_rc_verbs(self):
+        self.check_rc("rc_verbs")
+
+    def test_dc_mlx5(self):
+        for ep in self.check_counts("dc_mlx5"):
+            qps = {qp: read_tree(qp) for qp in ep.parents[1].glob("rdma/*/qp/*")}
+            target, = (qp for qp in qps if qps[qp]["state"] == "RTR")
+            self.assertNotIn("next_wqe_psn", qps.pop(target))
+            self.assertTrue(qps)
+            for initiator in qps:
+                self.check_qp(initiator, tracked=False)
+
+    def test_gga_mlx5(self):
+        ep, theirs = self.check_counts("rc_mlx5,gga_mlx5")
+        engines = [qp for end in (ep, theirs) for qp in end.glob("qp/*") if (qp / "wqes/mmo").read_text() != "0\n"]
+        self.assertTrue(engines)
+        for qp in engines:
+            self.check_qp(qp, tracked=True)
+
+    def test_ud_verbs(self):
+        for ep in self.check_counts("ud_verbs"):
+            self.expect(lambda: only(read_tree(ep / "dgram")), outstanding="0")
 
 
 class State(Peers):
@@ -153,7 +240,7 @@ class Top(Peers):
         mismatched.tell("receive", f"1 {MIB} 0x2b")
         patient.tell("receive", "1 8 7")
         busy.tell("send", f"1 {MIB} 0x2a")
-        top = self.start(os.environ["WEFT"], "top", "--delay=0.2")
+        top = self.start(WEFT, "top", "--delay=0.2")
         screens = ("".join(iter(lambda: top.process.stdout.readline().decode(), "\n")) for _ in range(300))
 
         def rows(peer):
@@ -171,7 +258,7 @@ class Top(Peers):
 
     def test_rates(self):
         a, b = self.pair("shm")
-        top = self.start(os.environ["WEFT"], "top", "--delay=0.2")
+        top = self.start(WEFT, "top", "--delay=0.2")
         top.process.stdout.readline()
         self.exchange(a, b, 1, 100000)
         for line in top.process.stdout:

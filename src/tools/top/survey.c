@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #define PATIENCE (2 * UCS_SECOND)
+#define HELD_UP "the transport holds data that the peer has not taken"
 #define FILES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
 static const char *const *const flow_files[TOP_FLOWS] = {
@@ -99,8 +100,11 @@ static void read_endpoint(struct top_row *row, const struct vfs_record *ep)
 /* A send that UCP has finished with may still be held up in the transport. */
 static void read_link(struct top_row *row, const struct vfs_record *link)
 {
-    row->link_waiting |= sum(link, FILES("outstanding", "in_flight")) != 0;
-    row->activity += sum(link, FILES("tx/bytes", "rx/bytes", "completions"));
+    row->link_waiting |= sum(link, FILES("outstanding")) != 0;
+    row->activity += sum(
+        link, FILES("tx/bytes", "rx/bytes", "tx/packets", "completions", "cma/bytes", "ring_full"));
+    /* Signs of life and repeats are no progress. */
+    row->activity -= sum(link, FILES("wqes/probe", "tx/probes", "tx/retransmissions"));
 }
 
 static void read_worker(struct queues *queues, const struct vfs_record *worker)
@@ -114,13 +118,18 @@ static void read_worker(struct queues *queues, const struct vfs_record *worker)
         queues->mismatched = worker;
 }
 
+static bool has_work(const struct top_row *row)
+{
+    return row->waiting || row->link_waiting;
+}
+
 /* Returns for how many seconds the row has stood still, or 0 if that is not long. */
 static uint64_t compare_with_before(const struct surveyor *surveyor, struct top_row *row)
 {
     const struct top_row *old = find_row(surveyor->before, row, row->serial);
     const uint64_t now = surveyor->now.time;
     const double seconds = (double)(now - surveyor->before->time) / UCS_SECOND;
-    const bool had_work = old && (old->waiting || old->link_waiting);
+    const bool had_work = old && has_work(old);
 
     /* A new endpoint of a known process has done all that it shows since the last survey. */
     if (row->is_endpoint && find_row(surveyor->before, row, UCS_PAGES_PROCESS))
@@ -128,7 +137,7 @@ static uint64_t compare_with_before(const struct surveyor *surveyor, struct top_
             row->rates[flow] =
                 (double)(row->totals[flow] - (old ? old->totals[flow] : 0)) / seconds;
     row->still_since = had_work && old->activity == row->activity ? old->still_since : now;
-    if ((!row->waiting && !row->link_waiting) || now - row->still_since < PATIENCE)
+    if (!has_work(row) || now - row->still_since < PATIENCE)
         return 0;
     return (now - row->still_since) / UCS_SECOND;
 }
@@ -140,8 +149,7 @@ static void judge_endpoint(const struct surveyor *surveyor, struct top_row *row)
     row->stuck = still;
     if (still)
         snprintf(row->note, sizeof(row->note), "STUCK for %" PRIu64 " s: %s", still,
-                 row->link_waiting ? "the transport holds data that the peer has not taken"
-                                   : "requests are waiting for the peer");
+                 row->link_waiting ? HELD_UP : "requests are waiting for the peer");
 }
 
 static void judge_process(const struct surveyor *surveyor, struct top_row *row,
@@ -150,7 +158,11 @@ static void judge_process(const struct surveyor *surveyor, struct top_row *row,
     const uint64_t still = compare_with_before(surveyor, row);
     char wanted[TOP_TEXT], arrived[TOP_TEXT];
 
-    if (!still || !queues->waiting)
+    if (still && row->link_waiting) {
+        row->stuck = true;
+        snprintf(row->note, sizeof(row->note), "STUCK for %" PRIu64 " s: %s", still, HELD_UP);
+    }
+    if (!still || !queues->waiting || row->link_waiting)
         return;
     read_text(queues->mismatched ? queues->mismatched : queues->waiting, "posted/tags", wanted);
     *strchrnul(wanted, ' ') = '\0';
@@ -194,6 +206,8 @@ static void survey_process(struct vfs_process *process, void *argument)
             read_endpoint(&now->rows[now->count++], record);
         } else if (is_kind(record->parent, "ep")) {
             read_link(find_row(now, row, record->parent->serial), record);
+        } else if (is_kind(record, "qp")) {
+            read_link(row, record); /* a DCI, which endpoints share */
         }
     }
     row->waiting = queues.posted;
@@ -202,7 +216,8 @@ static void survey_process(struct vfs_process *process, void *argument)
         for (int flow = 0; flow < TOP_FLOWS; flow++)
             row->rates[flow] += ep->rates[flow];
         row->waiting += ep->waiting;
-        row->activity += ep->activity + ep->totals[TOP_RX_MESSAGES];
+        row->activity += ep->totals[TOP_RX_MESSAGES] +
+                         (has_work(ep) ? ep->activity : ep->totals[TOP_TX_MESSAGES]);
         row->stuck |= ep->stuck;
     }
     judge_process(surveyor, row, &queues);
