@@ -14,8 +14,7 @@ PATH=$PATH:/usr/sbin
 ip link set lo up mtu 1500
 
 weft() {
-    bin/weft perf -x udp -r1 -t100 --json "$@" |
-        python3 -c 'import json; print(json.loads(input())["results"][0]["value"])'
+    bin/weft perf -x udp -r1 -t100 --json "$@" | sed -E 's/.*"value": ([0-9.]+).*/\1/'
 }
 
 rpc() {
@@ -29,13 +28,14 @@ lossy() {
     nft delete table ip t
 }
 
-for ((round = 0; round < ${ROUNDS:-7}; round++)); do
+figures=$(for ((round = 0; round < ${ROUNDS:-7}; round++)); do
     ip link set lo gso_max_segs 65535
     echo -n "$(test/dgram/gso) $(rpc) $(lossy rpc) $(test/dgram/rxd rpc) "
     echo -n "$(weft tag_lat) $(test/dgram/rxd latency) "
     ip link set lo gso_max_segs 1
     echo "$(test/dgram/gso) $(rpc) $(lossy rpc)"
-done | python3 -c '
+done)
+python3 -c '
 import statistics, sys
 rounds = [[float(word) for word in line.split()] for line in sys.stdin]
 for name, a, b in [("whole: udp / bare GSO, Gb/s", 1, 0), ("whole: 1% loss / none, Gb/s", 2, 1),
@@ -44,4 +44,4 @@ for name, a, b in [("whole: udp / bare GSO, Gb/s", 1, 0), ("whole: 1% loss / non
                    ("cut: udp / rxd, Gb/s", 7, 3)]:
     figures = zip(*((row[a], row[b], row[a] / row[b]) for row in rounds))
     print("{:30}{:8.2f} /{:7.2f}   ratio {:.2f}".format(name, *map(statistics.median, figures)))
-'
+' <<<"$figures"

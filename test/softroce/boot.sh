@@ -51,7 +51,7 @@ for module in /modules/*; do /busybox insmod "$module"; done
 options=trans=virtio,version=9p2000.L,msize=512000
 /busybox mount -t 9p -o $options,ro,cache=loose host /host
 /busybox mount -t tmpfs run /host/run
-/busybox mkdir /host/run/shared /host/run/tmp
+/busybox mkdir /host/run/shared
 /busybox mount -t 9p -o $options shared /host/run/shared
 exec /busybox switch_root /host /bin/bash /run/shared/start
 END

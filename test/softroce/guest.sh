@@ -17,6 +17,10 @@ set_up() {
     echo /run/modprobe >/proc/sys/kernel/modprobe
     /run/modprobe -a crc32_generic ib_uverbs rdma_rxe
 
+    # Programs expect to write there, and the build may lie there too.
+    mkdir /run/upper /run/work
+    mount -t overlay -o lowerdir=/tmp,upperdir=/run/upper,workdir=/run/work tmp /tmp
+
     hostname localhost
     ip link set lo up
     echo 1 >/proc/sys/net/ipv4/conf/all/accept_local
@@ -28,7 +32,7 @@ set_up() {
     done
 }
 
-export TMPDIR=/run/tmp HOME=/run/tmp
+export HOME=/tmp
 ulimit -l unlimited -n 8192
 (
     set -e
