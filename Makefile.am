@@ -48,6 +48,7 @@ include test/Makefile.inc
 include test/gtest/Makefile.inc
 include test/sim/Makefile.inc
 include test/gtest/uct/Makefile.inc
+include test/gtest/ib/Makefile.inc
 include test/gtest/dgram/Makefile.inc
 include test/dgram/Makefile.inc
 include test/vfs/Makefile.inc

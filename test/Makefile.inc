@@ -8,6 +8,9 @@ TESTS += test/abi/abi.py test/tools/info.tap
 # These preload the library into other programs, where a sanitizer's runtime would have to be first.
 if !SANITIZED
 TESTS += test/tools/run.tap test/mpi/jobs.tap test/install/install.tap
+if HAVE_MLX5
+TESTS += test/mpi/rdma.tap
+endif
 endif
 
 EXTRA_DIST += \
@@ -21,6 +24,7 @@ EXTRA_DIST += \
 	test/mpi/jobs.tap \
 	test/mpi/main.c \
 	test/mpi/p2p.c \
+	test/mpi/rdma.tap \
 	test/mpi/rma.c \
 	test/mpi/shmem.c \
 	test/mpi/threads.c \

@@ -222,9 +222,12 @@ static bool poll_send_registers(struct uar *uar)
             if (ring->head && memcmp(&value, uar->shadow[half] + word * WORD, WORD) != 0)
                 ring->unexplained |= 1U << word;
         }
-        memcpy(uar->shadow[half], ring->bytes, BF_HALF);
     }
     fetch_all(uar, rings);
+    /* A WQE that was copied meanwhile may be fetched already, and the next poll would not know it.
+     */
+    for (unsigned half = 0; half < BF_HALVES; half++)
+        memcpy(uar->shadow[half], (const void *)head_of(uar, half), BF_HALF);
     if (uar->object.context->dead)
         return false;
     for (unsigned half = 0; half < BF_HALVES; half++)

@@ -10,6 +10,7 @@ libweft_ucp_la_SOURCES = \
 	src/ucp/datatype.c \
 	src/ucp/datatype.h \
 	src/ucp/endpoint.c \
+	src/ucp/failover.c \
 	src/ucp/flush.c \
 	src/ucp/listener.c \
 	src/ucp/match.c \
@@ -19,6 +20,7 @@ libweft_ucp_la_SOURCES = \
 	src/ucp/records.c \
 	src/ucp/records.h \
 	src/ucp/rendezvous.c \
+	src/ucp/replay.c \
 	src/ucp/request.c \
 	src/ucp/request.h \
 	src/ucp/rkey.c \

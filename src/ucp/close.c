@@ -100,6 +100,7 @@ void ucp_ep_end(struct ucp_ep *ep)
     memset(ep->bulk, 0, sizeof(ep->bulk));
     for (unsigned i = 0; i < count; i++)
         links[i]->transport->disconnect(links[i], ep->status);
+    ucp_failover_end(ep);
     ucp_handshake_hang_up(ep);
     ucp_ep_stop_holding(ep);
     ucp_stream_end(ep, ep->status);
@@ -214,12 +215,19 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *given)
 
 static void count_left(struct ucp_request *request)
 {
-    request->worker->leaving--;
+    if (!ucp_transfer_must_repeat(request)) {
+        request->worker->leaving--;
+        return;
+    }
+    request->then = count_left;
+    request->links_flushed = 0;
+    ucp_ep_enqueue(request->ep, &request->ep->replies, request, ucp_flush_links);
 }
 
 static void announce_leave(struct ucp_ep *ep)
 {
-    if (!ucp_ep_is_ready(ep) || ep->status != UCS_OK || ep->link->status != UCS_OK)
+    if (!ucp_ep_is_ready(ep) || ep->status != UCS_OK ||
+        (ep->link->status != UCS_OK && ep->link->status != UCS_ERR_ENDPOINT_TIMEOUT))
         return;
 
     struct ucp_request *last = ucp_request_internal(ep, 0);

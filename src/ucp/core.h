@@ -140,6 +140,7 @@ enum ucp_ep_flags {
     UCP_EP_UNFLUSHED_MESSAGES = 1 << 15, /* puts or atomics went as messages */
     UCP_EP_UNFLUSHED_RMA = 1 << 16,      /* puts went to a link with no completion */
     UCP_EP_ADVANCING = 1 << 17,          /* in ucp_ep_advance_flushes */
+    UCP_EP_RECOVERING = 1 << 24,         /* its links are being replaced; nothing is sent */
 };
 
 struct ucp_ep {
@@ -172,6 +173,7 @@ struct ucp_ep {
 
     struct ucp_assembly *assembly; /* a long message that is arriving */
     struct ucp_stream *stream;
+    struct ucp_failover *failover; /* NULL until a path has broken */
     struct ucp_conn_request *handshake;
     ucp_err_handler_t on_error;
     void *user_data;
@@ -276,9 +278,38 @@ void ucp_ep_attend_at(struct ucp_ep *ep, uint64_t deadline);
 void ucp_ep_see_to(struct ucp_ep *ep);
 /* Starts to connect, unless that is under way. */
 void ucp_ep_connect(struct ucp_ep *ep);
+ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
+                         const struct ucp_remote_iface *remote, enum ucp_link_role role,
+                         struct uct_link **slot);
+/* Dials the copy engine and the rails that it lacks. False if it lacks none. */
+bool ucp_ep_dial_bulk_links(struct ucp_ep *ep);
+void ucp_link_disconnect(struct uct_link **slot, ucs_status_t status);
 /* Lists every link of the endpoint, the one for messages first. */
 unsigned ucp_ep_links(const struct ucp_ep *ep, struct uct_link *links[UCP_LINKS_MAX]);
 uct_handler ucp_on_intro, ucp_on_move, ucp_on_retired, ucp_on_moved;
+
+/* failover.c */
+
+/* UCS_OK if the endpoint's links are in order, UCS_INPROGRESS while they are replaced. */
+ucs_status_t ucp_failover_advance(struct ucp_ep *ep);
+/* Notes that a first dial failed by `status`, in case that is an outage which may pass. */
+void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status);
+/* All first dials have failed. True if they will be tried again. */
+bool ucp_failover_will_redial(struct ucp_ep *ep);
+/* Where to keep a link that the peer has dialled to rescue the endpoint, or NULL. */
+struct uct_link **ucp_failover_free_slot(struct ucp_ep *ep);
+/* Whether it is too late for the peer's first dial. */
+bool ucp_failover_has_chosen(const struct ucp_ep *ep);
+/* Sends UCP_MSG_MOVED, and all else, once nothing on the retired link can be lost. */
+void ucp_failover_announce_move(struct ucp_ep *ep);
+void ucp_failover_end(struct ucp_ep *ep);
+uct_handler ucp_on_end, ucp_on_help, ucp_on_resume;
+
+/* replay.c */
+
+/* Queues first what a failed link did not deliver, by the peer's receipts. */
+ucs_status_t ucp_replay(struct ucp_ep *ep, struct uct_link *link,
+                        const struct uct_receipt *receipts, size_t count);
 
 /* close.c */
 
@@ -400,7 +431,9 @@ const uint8_t *ucp_rkey_for(const struct ucp_rkey *rkey, const struct uct_link *
 
 /* Domains that refuse are left out. NULL when memory is short. */
 struct ucp_keys *ucp_keys_register(struct uct_domain *const *domains, unsigned count, void *address,
-                                   size_t length, unsigned access);
+                                   size_t length, unsigned access, const void *audience);
+/* Makes sure that cached keys stop working when they are released. */
+void ucp_keys_revoke(struct ucp_keys *keys);
 void ucp_keys_release(struct ucp_keys *keys);
 const struct uct_memory *ucp_keys_find(const struct ucp_keys *keys,
                                        const struct uct_domain *domain);

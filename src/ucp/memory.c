@@ -23,7 +23,7 @@ const struct uct_memory *ucp_keys_find(const struct ucp_keys *keys, const struct
 }
 
 struct ucp_keys *ucp_keys_register(struct uct_domain *const *domains, unsigned count, void *address,
-                                   size_t length, unsigned access)
+                                   size_t length, unsigned access, const void *audience)
 {
     struct ucp_keys *keys = malloc(sizeof(*keys) + count * sizeof(keys->keys[0]));
 
@@ -33,7 +33,7 @@ struct ucp_keys *ucp_keys_register(struct uct_domain *const *domains, unsigned c
     for (unsigned i = 0; i < count && length; i++) {
         struct ucp_key *key = &keys->keys[keys->count];
 
-        *key = (struct ucp_key){.domain = domains[i]};
+        *key = (struct ucp_key){.domain = domains[i], .memory.audience = audience};
         if (!ucp_keys_find(keys, key->domain) &&
             key->domain->reg(key->domain, address, length, access, &key->memory) == UCS_OK)
             keys->count++;
@@ -46,6 +46,13 @@ void ucp_keys_release(struct ucp_keys *keys)
     for (unsigned i = 0; keys && i < keys->count; i++)
         keys->keys[i].domain->dereg(keys->keys[i].domain, &keys->keys[i].memory);
     free(keys);
+}
+
+void ucp_keys_revoke(struct ucp_keys *keys)
+{
+    for (struct ucp_key *key = keys->keys; key < keys->keys + keys->count; key++)
+        if (key->domain->revoke)
+            key->domain->revoke(key->domain, &key->memory);
 }
 
 void ucp_keys_pack(const struct ucp_keys *keys, struct ucp_packed_key *packed)
@@ -156,7 +163,7 @@ static ucs_status_t share(struct ucp_mem *memh)
     ucs_list_for_each (node, &context->devices)
         if (uct_device_of(node)->domain && count < UCP_IFACES_MAX)
             domains[count++] = uct_device_of(node)->domain;
-    memh->keys = ucp_keys_register(domains, count, memh->address, memh->length, memh->access);
+    memh->keys = ucp_keys_register(domains, count, memh->address, memh->length, memh->access, NULL);
     if (!memh->keys)
         return UCS_ERR_NO_MEMORY;
     while (memh->keys->count > UCP_KEYS_MAX) {

@@ -55,6 +55,9 @@ uct_handler *const ucp_handlers[UCT_TYPES] = {
     [UCP_MSG_MOVE] = ucp_on_move,
     [UCP_MSG_RETIRED] = ucp_on_retired,
     [UCP_MSG_MOVED] = ucp_on_moved,
+    [UCP_MSG_END] = ucp_on_end,
+    [UCP_MSG_HELP] = ucp_on_help,
+    [UCP_MSG_RESUME] = ucp_on_resume,
     [UCP_MESSAGES... UCT_TYPES - 1] = on_unknown,
 };
 
@@ -105,7 +108,8 @@ static void route(struct uct_link *link, unsigned type, uint64_t word, const voi
     struct ucp_worker *worker = ep->worker;
 
     /* The peer moved with no request unfinished, so answers to ours cannot be out of order. */
-    if (ep->flags & UCP_EP_HOLDING && link == ep->link && type != UCP_MSG_DATA)
+    if (ep->flags & UCP_EP_HOLDING && link == ep->link && type != UCP_MSG_DATA &&
+        type != UCP_MSG_END)
         store(&worker->held, ep, type, word, data, length);
     else if (worker->background && needs_application(ep, type, word))
         store(&worker->backlog, ep, type, word, data, length);

@@ -75,6 +75,10 @@ static const struct ucs_field ep_fields[] = {
     EP(rendezvous_sent, NUMBER),
     EP(rendezvous_received, NUMBER),
     EP(stalls, NUMBER),
+    EP(failovers, NUMBER),
+    EP(failbacks, NUMBER),
+    EP(replayed, NUMBER),
+    EP(rail_failures, NUMBER),
     {0}};
 const struct ucs_schema ucp_socket_ep_schema = {"ep", sizeof(struct ucp_ep_record), ep_fields};
 const struct ucs_schema ucp_ep_schema = {"ep", offsetof(struct ucp_ep_record, local),
@@ -155,6 +159,8 @@ static const char *state_of(const struct ucp_ep *ep)
 {
     if (ep->status != UCS_OK)
         return ep->flags & (UCP_EP_CLOSED | UCP_EP_HEARD_BYE) ? "closed" : "failed";
+    if (ep->flags & UCP_EP_RECOVERING)
+        return "recovering";
     if (ep->flags & UCP_EP_CLOSED)
         return "closing";
     return ucp_ep_is_ready(ep) ? "connected" : "connecting";

@@ -46,6 +46,7 @@ struct ucp_ep_record {
     uint64_t puts, put_bytes, gets, get_bytes;
     uint64_t atomics, rendezvous_sent, rendezvous_received;
     uint64_t stalls; /* times that a ready link had no room */
+    uint64_t failovers, failbacks, replayed, rail_failures;
     uint64_t pending_requests;
     char state[16], error_mode[8], peer[48], peer_transports[64];
     char transport[48], transport_reason[40], last_error[160];

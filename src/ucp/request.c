@@ -161,8 +161,11 @@ static void unbind(struct ucp_request *request)
 {
     struct ucp_ep *ep = request->ep;
 
-    if (request->flags & UCP_REQUEST_OWNS_KEYS)
+    if (request->flags & UCP_REQUEST_OWNS_KEYS) {
+        if (request->result != UCS_OK)
+            ucp_keys_revoke(request->keys);
         ucp_keys_release(request->keys);
+    }
     if (request->flags & UCP_REQUEST_OWNS_RKEY)
         ucp_rkey_destroy(request->rkey);
     if (request->owned)

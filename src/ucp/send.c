@@ -22,7 +22,7 @@ static bool is_idle(const struct ucp_ep *ep)
 
 static bool can_send(const struct ucp_ep *ep)
 {
-    return ucp_ep_is_ready(ep) && ep->status == UCS_OK;
+    return ucp_ep_is_ready(ep) && ep->status == UCS_OK && !(ep->flags & UCP_EP_RECOVERING);
 }
 
 void ucp_ep_update_limit(struct ucp_ep *ep)
@@ -120,7 +120,7 @@ unsigned ucp_worker_pump(struct ucp_worker *worker)
 void ucp_ep_tell(struct ucp_ep *ep, unsigned type, uint64_t word, const void *payload,
                  size_t length)
 {
-    if (ep->status != UCS_OK || (ucp_ep_is_ready(ep) && ucs_list_empty(&ep->replies) &&
+    if (ep->status != UCS_OK || (can_send(ep) && ucs_list_empty(&ep->replies) &&
                                  ucp_link_send(ep->link, type, word, payload, length)))
         return;
 

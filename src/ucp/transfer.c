@@ -68,8 +68,12 @@ bool ucp_request_register(struct ucp_request *request, struct uct_link *const *r
     }
     for (unsigned i = 0; i < count; i++)
         domains[i] = rails[i]->iface->device->domain;
-    request->keys =
-        ucp_keys_register(domains, count, data->buffer, data->length, access | UCT_ONE_TRANSFER);
+
+    /* An application that survives its peers must be able to take a key back from one alone. */
+    const bool is_private = access & UCT_REMOTE_READ && request->ep->flags & UCP_EP_PEER_ERRORS;
+
+    request->keys = ucp_keys_register(domains, count, data->buffer, data->length,
+                                      access | UCT_ONE_TRANSFER, is_private ? request->ep : NULL);
     if (!request->keys)
         return false;
     request->flags |= UCP_REQUEST_OWNS_KEYS;

@@ -42,6 +42,9 @@ enum ucp_message {
     UCP_MSG_MOVE,                        /* asks the peer to give up the link that it dialled */
     UCP_MSG_RETIRED,                     /* the last message on the link given up */
     UCP_MSG_MOVED,                       /* and the first on the other */
+    UCP_MSG_END,                         /* nothing; the last on a link that cannot be salvaged */
+    UCP_MSG_HELP,                        /* the attempt in force; asks for a failover */
+    UCP_MSG_RESUME,                      /* ucp_resume_word; uct_receipts */
     UCP_MESSAGES
 };
 
@@ -68,6 +71,14 @@ union ucp_am_word {
     struct {
         uint16_t id, wants_reply;
         uint32_t header_length;
+    };
+};
+
+union ucp_resume_word {
+    uint64_t word;
+    struct {
+        uint32_t attempt; /* counts the links that the leader has proposed */
+        uint32_t settled; /* the last attempt that it knows to have succeeded */
     };
 };
 
@@ -106,6 +117,7 @@ enum {
 enum ucp_link_role {
     UCP_LINK_MESSAGES,
     UCP_LINK_BULK,
+    UCP_LINK_RESCUE, /* may come to replace the one for messages */
     UCP_LINK_RETIRED /* never on the wire */
 };
 

@@ -56,7 +56,7 @@ static struct uct_link **free_bulk_slot(struct ucp_ep *ep)
 
 /* Dialling */
 
-static ucs_status_t dial(struct ucp_ep *ep, struct uct_iface *iface,
+ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
                          const struct ucp_remote_iface *remote, enum ucp_link_role role,
                          struct uct_link **slot)
 {
@@ -86,28 +86,41 @@ static ucs_status_t dial(struct ucp_ep *ep, struct uct_iface *iface,
     return UCS_OK;
 }
 
-/* Copy engines, and further adapters of the kind that carries the messages. */
-static void dial_bulk_links(struct ucp_ep *ep)
+static bool has_bulk_link_on(const struct ucp_ep *ep, const struct uct_iface *iface)
+{
+    for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
+        if (ep->bulk[i] && ep->bulk[i]->status == UCS_OK && ep->bulk[i]->iface == iface)
+            return true;
+    return false;
+}
+
+/* One copy engine, and further adapters of the kind that carries the messages. */
+bool ucp_ep_dial_bulk_links(struct ucp_ep *ep)
 {
     const struct ucp_worker *worker = ep->worker;
     const struct uct_iface *first = ep->link->iface;
     struct ucp_remote_iface remote;
-    uint64_t rails = 1;
+    uint64_t rails = 1, engines = 0;
+    bool lacks = false;
 
     if (uct_is_local(first->transport->id))
-        return;
-    for (unsigned i = 0; i < worker->iface_count && free_bulk_slot(ep); i++) {
+        return false;
+    for (unsigned i = 0; i < worker->iface_count; i++) {
         struct uct_iface *iface = worker->ifaces[i];
         const bool is_rail = iface != first && iface->transport == first->transport &&
                              iface->transport->rma && rails < worker->context->config.rails;
-        const bool is_engine =
-            !iface->transport->send && !(ep->bulk[0] && !ep->bulk[0]->transport->send);
+        const bool is_engine = !iface->transport->send && !engines;
 
-        if ((is_rail || is_engine) &&
-            ucp_address_match(worker, iface, ep->peer->address, &remote) &&
-            dial(ep, iface, &remote, UCP_LINK_BULK, free_bulk_slot(ep)) == UCS_OK)
-            rails += is_rail;
+        if (!(is_rail || is_engine) ||
+            !ucp_address_match(worker, iface, ep->peer->address, &remote))
+            continue;
+        if (!has_bulk_link_on(ep, iface) && free_bulk_slot(ep)) {
+            lacks = true;
+            ucp_ep_dial(ep, iface, &remote, UCP_LINK_BULK, free_bulk_slot(ep));
+        }
+        *(is_rail ? &rails : &engines) += has_bulk_link_on(ep, iface);
     }
+    return lacks;
 }
 
 static void start_using_link(struct ucp_ep *ep)
@@ -126,7 +139,7 @@ static void introduce(struct ucp_ep *ep)
     ep->flags &= ~UCP_EP_DIALLED;
     ucp_ep_tell(ep, UCP_MSG_INTRO, 0, ep->worker->address, ep->worker->address->length);
     if (!ep->spare || ep->worker->host.uid < ep->peer->uid)
-        dial_bulk_links(ep);
+        ucp_ep_dial_bulk_links(ep);
 }
 
 /* `status` is that of the last attempt. */
@@ -140,7 +153,8 @@ static void dial_next(struct ucp_ep *ep, ucs_status_t status)
            (index = ucp_address_choose(worker, ep->peer->address, ep->next_iface, &remote)) <
                worker->iface_count) {
         ep->next_iface = (uint8_t)(index + 1);
-        status = dial(ep, worker->ifaces[index], &remote, UCP_LINK_MESSAGES, &ep->link);
+        status = ucp_ep_dial(ep, worker->ifaces[index], &remote, UCP_LINK_MESSAGES, &ep->link);
+        ucp_failover_note_dial(ep, worker->ifaces[index], status);
         if (status != UCS_OK)
             continue;
         ep->flags |= UCP_EP_DIALLED;
@@ -150,6 +164,8 @@ static void dial_next(struct ucp_ep *ep, ucs_status_t status)
         }
         return;
     }
+    if (ucp_failover_will_redial(ep))
+        return;
     if (status != UCS_ERR_NO_MEMORY && status != UCS_ERR_EXCEEDS_LIMIT)
         status = UCS_ERR_UNREACHABLE;
     ucp_ep_fail(ep, status, "%s. %s", ep->record->last_error,
@@ -161,7 +177,7 @@ static void dial_next(struct ucp_ep *ep, ucs_status_t status)
 
 void ucp_ep_connect(struct ucp_ep *ep)
 {
-    if (ep->link || ep->status != UCS_OK)
+    if (ep->link || ep->status != UCS_OK || ep->flags & UCP_EP_RECOVERING)
         return;
     if (!ucp_ep_publish(ep))
         ucp_ep_out_of_memory(ep);
@@ -173,15 +189,30 @@ void ucp_ep_connect(struct ucp_ep *ep)
 
 /* Upcalls */
 
-static struct ucp_ep *find_pair(const struct ucp_peer *peer, uint32_t pair)
+static struct ucp_ep *find_pair(const struct ucp_peer *peer, const struct ucp_hello *hello)
 {
+    struct ucp_ep *parting = NULL;
+
     ucs_list_for_each (node, &peer->endpoints) {
         struct ucp_ep *ep = ucs_container_of(node, struct ucp_ep, in_peer);
 
-        if (ep->pair == pair && ep->status == UCS_OK && !(ep->flags & UCP_EP_SAID_BYE))
+        if (ep->pair != hello->pair || ep->status != UCS_OK)
+            continue;
+        if (!(ep->flags & UCP_EP_SAID_BYE))
             return ep;
+        parting = ep;
     }
-    return NULL;
+    /* Its goodbye may be among what must be replayed. */
+    return hello->role == UCP_LINK_RESCUE ? parting : NULL;
+}
+
+static struct uct_link **slot_for(struct ucp_ep *ep, enum ucp_link_role role)
+{
+    if (role == UCP_LINK_BULK)
+        return free_bulk_slot(ep);
+    if (role == UCP_LINK_RESCUE)
+        return ucp_failover_free_slot(ep);
+    return ucp_failover_has_chosen(ep) ? NULL : ep->link ? &ep->spare : &ep->link;
 }
 
 static ucs_status_t on_accept(struct uct_link *link, const uint8_t bytes[UCT_HELLO_SIZE])
@@ -191,15 +222,14 @@ static ucs_status_t on_accept(struct uct_link *link, const uint8_t bytes[UCT_HEL
 
     memcpy(&hello, bytes, sizeof(hello));
     if (hello.magic != UCP_HELLO_MAGIC || hello.version != UCP_WIRE_VERSION ||
-        hello.secret != worker->secret || !hello.uid ||
-        !(hello.role == UCP_LINK_BULK ||
-          (hello.role == UCP_LINK_MESSAGES && link->transport->send)))
+        hello.secret != worker->secret || !hello.uid || hello.role >= UCP_LINK_RETIRED ||
+        (hello.role != UCP_LINK_BULK && !link->transport->send))
         return UCS_ERR_REJECTED;
 
     struct ucp_peer *peer = ucp_peer_get(worker, hello.uid, NULL);
-    struct ucp_ep *ep = peer ? find_pair(peer, hello.pair) : NULL;
+    struct ucp_ep *ep = peer ? find_pair(peer, &hello) : NULL;
 
-    if (peer && !ep && hello.role == UCP_LINK_BULK) {
+    if (peer && !ep && hello.role != UCP_LINK_MESSAGES) {
         ucp_peer_put(worker, peer);
         return UCS_ERR_NOT_CONNECTED;
     }
@@ -210,9 +240,7 @@ static ucs_status_t on_accept(struct uct_link *link, const uint8_t bytes[UCT_HEL
         return UCS_ERR_NO_MEMORY;
     }
 
-    struct uct_link **slot = hello.role == UCP_LINK_BULK ? free_bulk_slot(ep)
-                             : ep->link                  ? &ep->spare
-                                                         : &ep->link;
+    struct uct_link **slot = slot_for(ep, hello.role);
 
     if (!slot || *slot)
         return UCS_ERR_ALREADY_EXISTS;
@@ -332,12 +360,12 @@ static void move(struct ucp_ep *ep)
     ep->spare = old;
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
-    ucp_ep_tell(ep, UCP_MSG_MOVED, 0, NULL, 0);
+    ucp_failover_announce_move(ep);
 }
 
 /* Links that have ended */
 
-static void disconnect(struct uct_link **slot, ucs_status_t status)
+void ucp_link_disconnect(struct uct_link **slot, ucs_status_t status)
 {
     struct uct_link *link = *slot;
 
@@ -345,14 +373,16 @@ static void disconnect(struct uct_link **slot, ucs_status_t status)
     link->transport->disconnect(link, status);
 }
 
-/* Whatever a lost rail was carrying is repeated on the others. */
+/* Whatever a rail was carrying is repeated on the others. Messages may have moved to its adapter.
+ */
 static void drop_needless_links(struct ucp_ep *ep)
 {
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (ep->bulk[i] && ep->bulk[i]->status != UCS_OK)
-            disconnect(&ep->bulk[i], UCS_ERR_NO_PROGRESS);
+        if (ep->bulk[i] && (ep->bulk[i]->status != UCS_OK ||
+                            (ep->failover && ep->link && ep->bulk[i]->iface == ep->link->iface)))
+            ucp_link_disconnect(&ep->bulk[i], UCS_ERR_NO_PROGRESS);
     if (ep->spare && ep->spare->role == UCP_LINK_RETIRED && ep->spare->status != UCS_OK)
-        disconnect(&ep->spare, UCS_ERR_NO_PROGRESS);
+        ucp_link_disconnect(&ep->spare, UCS_ERR_NO_PROGRESS);
 }
 
 static void give_up_dialling(struct ucp_ep *ep)
@@ -360,7 +390,8 @@ static void give_up_dialling(struct ucp_ep *ep)
     const ucs_status_t status = ep->link->status;
 
     ep->flags &= ~(UCP_EP_DIALLED | UCP_EP_MUST_MOVE);
-    disconnect(&ep->link, status);
+    ucp_failover_note_dial(ep, ep->link->iface, status);
+    ucp_link_disconnect(&ep->link, status);
     if (!ep->spare)
         return dial_next(ep, status);
     ep->link = ep->spare;
@@ -373,11 +404,11 @@ static bool may_still_deliver(const struct uct_link *link)
     return link && link->ready && link->status == UCS_OK;
 }
 
-/* A link that carried messages has ended. This is where a recovery would begin. */
-static void handle_broken_link(struct ucp_ep *ep, const struct uct_link *link)
+/* A link that carried messages has ended, and nothing can replace it. */
+static void handle_broken_link(struct ucp_ep *ep, ucs_status_t status)
 {
     if (ep->worker->leaving)
-        return ucp_ep_stop(ep, link->status);
+        return ucp_ep_stop(ep, status);
     /* What came before the end, perhaps a goodbye, is still waiting for the application. */
     if (!ucs_list_empty(&ep->worker->backlog)) {
         ucs_list_enlist(&ep->worker->attention, &ep->in_attention);
@@ -391,11 +422,17 @@ static void handle_broken_link(struct ucp_ep *ep, const struct uct_link *link)
         if (now < ep->deadline)
             return ucp_ep_attend_at(ep, ep->deadline);
     }
-    ucp_ep_fail(ep, link->status, "%s", ep->record->last_error);
+    ucp_ep_fail(ep, status, "%s", ep->record->last_error);
 }
 
 static void advance(struct ucp_ep *ep)
 {
+    const ucs_status_t failover = ucp_failover_advance(ep);
+
+    if (failover == UCS_INPROGRESS)
+        return;
+    if (failover != UCS_OK)
+        return handle_broken_link(ep, failover);
     drop_needless_links(ep);
     if (ep->link && !ep->link->ready && ep->link->status != UCS_OK)
         give_up_dialling(ep);
@@ -409,9 +446,9 @@ static void advance(struct ucp_ep *ep)
         ucp_ep_attend_at(ep, ep->deadline);
     }
     if (ep->link && ep->link->status != UCS_OK)
-        return handle_broken_link(ep, ep->link);
+        return handle_broken_link(ep, ep->link->status);
     if (ep->spare && ep->spare->status != UCS_OK)
-        return handle_broken_link(ep, ep->spare);
+        return handle_broken_link(ep, ep->spare->status);
     if (ucp_ep_is_ready(ep)) {
         if (ep->flags & UCP_EP_DIALLED)
             introduce(ep);

@@ -69,6 +69,8 @@ enum uct_access {
 };
 
 struct uct_memory {
+    /* Set before reg. Registrations that are in use together share a key only if this is equal. */
+    const void *audience;
     void *handle; /* the domain's own */
     uint8_t key[UCT_KEY_SIZE];
 };
@@ -79,6 +81,8 @@ struct uct_domain {
     ucs_status_t (*reg)(struct uct_domain *domain, void *address, size_t length, unsigned access,
                         struct uct_memory *memory);
     void (*dereg)(struct uct_domain *domain, struct uct_memory *memory);
+    /* For a domain that caches: the key must die with its last dereg, as a peer may yet use it. */
+    void (*revoke)(struct uct_domain *domain, struct uct_memory *memory);
 };
 
 enum uct_opcode {
@@ -107,6 +111,12 @@ struct uct_piece {
     const void *buffer;
     size_t length;
     const struct uct_memory *memory; /* from this iface's domain */
+};
+
+/* How much of a failed link's traffic arrived at one end. Only its transport can read it. */
+struct uct_receipt {
+    uint64_t link;
+    uint32_t position, messages;
 };
 
 /* Is given what a failed link had accepted and not delivered, in the order of acceptance. */
@@ -202,7 +212,7 @@ struct uct_link {
     bool rma;           /* rma works on it; may change at any time */
     /* The host's. */
     uint64_t remote_domain;
-    uint8_t role;
+    uint8_t role, marks;
     ucs_status_t status;
 };
 
@@ -285,15 +295,18 @@ struct uct_transport {
     void (*disconnect)(struct uct_link *link, ucs_status_t status);
 
     /*
-     * Optional, for failover; all three or none. halt makes a link fail as a broken path would,
-     * with UCS_ERR_ENDPOINT_TIMEOUT. Once `failed` has been called, receipt says how much arrived
-     * here. Given the receipt of the other end, salvage completes what was delivered, hands back
-     * the rest, and ends an undone operation that has a completion with UCS_ERR_NO_PROGRESS. If the
-     * receipt cannot be true, it does nothing and gives an error.
+     * Optional, for failover; all three or none. In such a transport UCS_ERR_ENDPOINT_TIMEOUT, from
+     * connect or `failed`, means that the path is broken and the peer may be well.
+     *
+     * halt breaks a link at both ends. Once `failed` has been called, receipt says how much arrived
+     * here. salvage picks the other end's receipt, completes what was delivered, hands back the
+     * rest, and ends an undone operation that has a completion with UCS_ERR_NO_PROGRESS. It does
+     * nothing if the receipt cannot be true, or is needed and missing (UCS_ERR_NO_ELEM).
      */
     void (*halt)(struct uct_link *link);
-    ucs_status_t (*receipt)(struct uct_link *link, uint64_t *receipt);
-    ucs_status_t (*salvage)(struct uct_link *link, uint64_t receipt, struct uct_salvage *salvage);
+    ucs_status_t (*receipt)(struct uct_link *link, struct uct_receipt *receipt);
+    ucs_status_t (*salvage)(struct uct_link *link, const struct uct_receipt *receipts, size_t count,
+                            struct uct_salvage *salvage);
 
     /* Optional: lines such as "#   mtu: 1500" for ucp_ep_print_info. */
     void (*describe)(const struct uct_link *link, FILE *stream);

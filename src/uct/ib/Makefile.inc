@@ -16,7 +16,7 @@ libweft_ib_la_SOURCES = \
 	src/uct/ib/path.c \
 	src/uct/ib/post.c \
 	src/uct/ib/post.h \
-	src/uct/ib/rc.c \
+	src/uct/ib/qp.c \
 	src/uct/ib/rcache.c \
 	src/uct/ib/rcache.h \
 	src/uct/ib/receive.c \

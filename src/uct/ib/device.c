@@ -135,10 +135,14 @@ static int by_name(const void *a, const void *b)
 
 void weft_ib_probe(struct ucs_process *process, struct uct_probe *probe)
 {
+    static pthread_mutex_t adopting = PTHREAD_MUTEX_INITIALIZER;
     int count = 0;
     struct ibv_device **list = ibv_get_device_list(&count);
 
-    ucs_process = process;
+    pthread_mutex_lock(&adopting);
+    if (ucs_process != process)
+        ucs_process = process;
+    pthread_mutex_unlock(&adopting);
     if (count == 0)
         all_unusable(probe, NULL, "libibverbs finds no adapter (install ibverbs-providers)");
     if (!list)

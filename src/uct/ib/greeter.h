@@ -6,7 +6,7 @@
 
 struct ib_greeting {
     uint8_t version, kind, transport;
-    int8_t status; /* of a refusal */
+    int8_t status; /* of a goodbye: why a request is refused, or that the link broke */
     uint8_t address_length, reserved[3];
     uint64_t token; /* as the receiver's link has it */
     uint64_t to_uid, from_uid;

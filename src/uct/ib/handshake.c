@@ -35,6 +35,7 @@ static bool say(const struct ib_link *link, enum ib_greeting_kind kind)
 {
     struct ib_greeting greeting = compose(link->iface, kind, link->token, link->peer_uid);
 
+    greeting.status = link->status == UCS_ERR_ENDPOINT_TIMEOUT ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK;
     greeting.terms = link->ours;
     memcpy(greeting.hello, link->hello, UCT_HELLO_SIZE);
     return ib_greeter_send(link->iface, &link->peer, &greeting);
@@ -63,7 +64,8 @@ static void repeat(struct ib_link *link, uint64_t now)
         ib_link_fail(link, link->base.ready ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
                      "the peer's worker is gone");
     else if (link->greeting_waited >= (parting ? GOODBYE_WAIT : timeout))
-        ib_link_fail(link, UCS_ERR_ENDPOINT_TIMEOUT, "no answer within WEFT_PEER_TIMEOUT");
+        ib_link_fail(link, link->base.ready ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_UNREACHABLE,
+                     "no answer within WEFT_PEER_TIMEOUT");
     else if (!say(link, link->greeting))
         ib_link_fail(link, UCS_ERR_UNREACHABLE, "there is no path: %m");
     else {
@@ -123,7 +125,7 @@ ucs_status_t ib_connect(struct uct_iface *base, const struct uct_dial *dial,
     if (iface->port_down || !ib_reaches(base, dial->address, dial->address_length)) {
         snprintf(reason, UCT_REASON_MAX, "%s %s", base->device->name,
                  iface->port_down ? "is down" : "does not reach that address");
-        return UCS_ERR_UNREACHABLE;
+        return iface->port_down ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_UNREACHABLE;
     }
 
     struct ib_link *link = ib_link_create(iface, dial, ucs_random());
@@ -181,7 +183,9 @@ static void take_reply(struct ib_link *link, const struct ib_greeting *reply)
 
 static void take_goodbye(struct ib_link *link, ucs_status_t status)
 {
-    if (status < 0 && status > UCS_ERR_LAST && link->phase == IB_DIALLING)
+    if (status == UCS_ERR_ENDPOINT_TIMEOUT)
+        ib_link_fail(link, status, "it broke at the other end");
+    else if (status < 0 && status > UCS_ERR_LAST && link->phase == IB_DIALLING)
         ib_link_fail(link, status, "the peer refused: %s", ucs_status_string(status));
     else
         ib_link_fail(link, UCS_ERR_CONNECTION_RESET, "the peer closed the connection");
@@ -225,7 +229,7 @@ static void take(struct ib_iface *iface, const struct ib_greeting *greeting)
 
     struct ib_link *link = find_link(iface, greeting);
 
-    if (greeting->kind == IB_GOODBYE && greeting->status == UCS_OK)
+    if (greeting->kind == IB_GOODBYE)
         answer(iface, &peer, greeting, IB_FAREWELL, UCS_OK);
     if (!link)
         take_stranger(iface, &peer, greeting);

@@ -234,9 +234,9 @@ static void noticed(struct ib_events *events, struct ib_notice notice)
 
     if (!sq)
         return;
-    /* A CQE would say more. */
+    /* A CQE would say more. After a refusal, it is the peer that has the error to report. */
     iface->driver->reap(iface);
-    ib_link_fail(sq->link, refusal ? UCS_ERR_IO_ERROR : UCS_ERR_ENDPOINT_TIMEOUT, "%s",
+    ib_link_fail(sq->link, refusal ? UCS_ERR_CONNECTION_RESET : UCS_ERR_ENDPOINT_TIMEOUT, "%s",
                  notice.type == IBV_EVENT_QP_LAST_WQE_REACHED ? "the QP is in the error state"
                                                               : ibv_event_type_str(notice.type));
     if (notice.type == IBV_EVENT_QP_LAST_WQE_REACHED) {

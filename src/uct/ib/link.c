@@ -125,6 +125,12 @@ static bool is_quiet(const struct ib_link *link)
            (!link->sq->stopped || link->sq->drained || link->ticks >= DRAIN_TICKS);
 }
 
+/* The peer hears of this at once, as its part in a failover would otherwise wait for a timeout. */
+static bool is_broken(const struct ib_link *link)
+{
+    return link->status == UCS_ERR_ENDPOINT_TIMEOUT;
+}
+
 static void stop(struct ib_link *link)
 {
     struct ib_iface *iface = link->iface;
@@ -140,7 +146,7 @@ static void stop(struct ib_link *link)
     else
         ib_sq_stop(sq);
     ib_link_remind(link);
-    ib_greet(link, link->owned ? IB_SILENCE : IB_GOODBYE);
+    ib_greet(link, !link->owned || is_broken(link) ? IB_GOODBYE : IB_SILENCE);
 }
 
 void ib_link_fail(struct ib_link *link, ucs_status_t status, const char *format, ...)
@@ -148,19 +154,20 @@ void ib_link_fail(struct ib_link *link, ucs_status_t status, const char *format,
     char cause[UCT_REASON_MAX], peer[2 * UCT_NAME_MAX];
     va_list arguments;
 
-    if (link->phase >= IB_STOPPING)
+    /* News of the peer's end can overtake the CQE that says what we did to cause it. */
+    if (link->phase > IB_STOPPING || (link->phase == IB_STOPPING && status != UCS_ERR_INVALID_ADDR))
         return;
     va_start(arguments, format);
     vsnprintf(cause, sizeof(cause), format, arguments);
     va_end(arguments);
-    snprintf(link->reason, sizeof(link->reason), "%s QP 0x%x to %s: %.90s",
-             link->iface->device->base.name,
+    snprintf(link->reason, sizeof(link->reason), "QP 0x%x to %.46s: %.90s",
              link->sq->qp ? link->sq->qp->qp_num : link->ours.qp_num,
              ib_address_text(&link->peer.port, peer), cause);
     link->status = status;
     if (status == UCS_ERR_ENDPOINT_TIMEOUT && link->base.ready && ib_peer_is_gone(link))
         link->status = UCS_ERR_CONNECTION_RESET;
-    stop(link);
+    if (link->phase < IB_STOPPING)
+        stop(link);
 }
 
 static void send_probe(struct ib_link *link)
@@ -282,7 +289,16 @@ static void await_drain(struct ib_link *link)
             sched_yield();
 }
 
-/* Messages that are still on their way keep the link alive, out of the host's sight. */
+/* Messages on their way keep the link alive, but the peer must not fetch what was withdrawn. */
+static void linger(struct ib_link *link)
+{
+    struct ibv_qp_attr attr = {.qp_access_flags = IBV_ACCESS_REMOTE_WRITE};
+
+    ib_sq_signal(link->sq);
+    if (!link->iface->driver->shares_queues)
+        ib_qp_modify(link->sq->qp, &attr, IBV_QPS_RTS, IBV_QP_ACCESS_FLAGS);
+}
+
 void ib_link_disconnect(struct uct_link *base, ucs_status_t status)
 {
     struct ib_link *link = ib_link_of(base);
@@ -291,12 +307,12 @@ void ib_link_disconnect(struct uct_link *base, ucs_status_t status)
     link->owned = false;
     link->receive_key = 0;
     link->ticks = 0;
-    if (link->phase >= IB_STOPPING)
-        ib_greet(link, link->status == UCS_ERR_CONNECTION_RESET ? IB_SILENCE : IB_GOODBYE);
-    else if (link->phase != IB_OPEN || link->sq->done == link->sq->next || borrows_memory(link->sq))
+    if (link->phase == IB_OPEN && link->sq->done != link->sq->next && !borrows_memory(link->sq))
+        linger(link);
+    else if (link->phase < IB_STOPPING)
         stop(link);
-    else
-        ib_sq_signal(link->sq);
+    else if (!is_broken(link))
+        ib_greet(link, IB_GOODBYE);
     if (borrows_memory(link->sq))
         await_drain(link);
 

@@ -272,7 +272,7 @@ void ib_submit_op(struct ib_sq *sq, size_t length);
 bool ib_post_rma(struct ib_link *link, const struct uct_rma *rma);
 ucs_status_t ib_flush(struct uct_link *base, struct uct_completion *completion);
 
-/* rc.c */
+/* qp.c */
 
 enum {
     IB_RETRIES = 6,      /* Soft-RoCE takes 7 to mean for ever */
@@ -314,8 +314,9 @@ bool ib_rc_rma(struct uct_link *base, const struct uct_rma *rma);
 /* salvage.c */
 
 void ib_halt(struct uct_link *base);
-ucs_status_t ib_receipt(struct uct_link *base, uint64_t *receipt);
-ucs_status_t ib_salvage(struct uct_link *base, uint64_t receipt, struct uct_salvage *salvage);
+ucs_status_t ib_receipt(struct uct_link *base, struct uct_receipt *receipt);
+ucs_status_t ib_salvage(struct uct_link *base, const struct uct_receipt *receipts, size_t count,
+                        struct uct_salvage *salvage);
 
 /* The parts of a uct_transport that all four share, and those of the two that carry RC messages. */
 #define IB_LINK_OPERATIONS                                                                         \

@@ -154,6 +154,7 @@ static ucs_status_t reg(struct uct_domain *base, void *address, size_t length, u
     const struct ib_cached wanted = {.start = (uintptr_t)address,
                                      .end = (uintptr_t)address + length,
                                      .owner = domain,
+                                     .audience = memory->audience,
                                      .access = access};
     struct ib_cached *found = access & UCT_ONE_TRANSFER ? ib_rcache_find(&wanted) : NULL;
 
@@ -181,12 +182,24 @@ static void dereg(struct uct_domain *domain, struct uct_memory *memory)
         destroy_region(region);
 }
 
+static void revoke_key(struct uct_domain *domain, struct uct_memory *memory)
+{
+    (void)domain;
+    ib_rcache_evict(&((struct ib_region *)memory->handle)->cached);
+}
+
 void ib_domain_init(struct ib_domain *domain, struct ib_adapter *adapter, uint64_t id)
 {
-    *domain = (struct ib_domain){.base = {id, reg, dereg}, .adapter = adapter};
+    *domain = (struct ib_domain){.base = {id, reg, dereg, revoke_key}, .adapter = adapter};
+    pthread_mutex_lock(&collecting);
+    ib_rcache_join();
+    pthread_mutex_unlock(&collecting);
 }
 
 void ib_domain_cleanup(struct ib_domain *domain)
 {
     collect(true, domain);
+    pthread_mutex_lock(&collecting);
+    ib_rcache_leave();
+    pthread_mutex_unlock(&collecting);
 }

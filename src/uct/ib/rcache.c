@@ -4,10 +4,10 @@
  */
 #include "uct/ib/rcache.h"
 
+#include "ucs/counters.h"
 #include "ucs/log.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <signal.h>
@@ -27,6 +27,11 @@ struct range {
     uintptr_t start, end;
 };
 
+struct counts {
+    uint64_t num_regions, total_size, max_regions, hits, misses, invalidations;
+    char monitor[16];
+};
+
 static struct cache {
     pthread_mutex_t lock;
     bool tried;
@@ -39,7 +44,52 @@ static struct cache {
     uint64_t clock;
     struct range mappings[MAPPINGS]; /* some that are known to be private and anonymous */
     unsigned next_mapping;
+    unsigned owners;
+    struct counts counts, *record;
 } cache = {.lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
+
+static void show_counts(void)
+{
+    cache.counts.num_regions = cache.count;
+    if (cache.record)
+        *cache.record = cache.counts;
+}
+
+static void replace_record(struct counts *record)
+{
+    struct counts *old = cache.record;
+
+    pthread_mutex_lock(&cache.lock);
+    cache.record = record;
+    cache.counts.max_regions = CAPACITY;
+    if (cache.fd < 0)
+        strcpy(cache.counts.monitor, "none");
+    show_counts();
+    pthread_mutex_unlock(&cache.lock);
+    ucs_unpublish(old);
+}
+
+#define FIELD(member, type) UCS_FIELD(struct counts, member, #member, type)
+
+void ib_rcache_join(void)
+{
+    static const struct ucs_field fields[] = {
+        FIELD(num_regions, NUMBER), FIELD(total_size, NUMBER),
+        FIELD(max_regions, NUMBER), FIELD(hits, NUMBER),
+        FIELD(misses, NUMBER),      FIELD(invalidations, NUMBER),
+        FIELD(monitor, TEXT),       {NULL}};
+    static const struct ucs_schema schema = {"ucs/rcache", sizeof(struct counts), fields};
+
+    if (cache.owners++ == 0)
+        replace_record(ucs_publish(&schema, NULL, "rdma"));
+}
+
+/* A forked child starts from no owners, though it may end those that it inherited. */
+void ib_rcache_leave(void)
+{
+    if (cache.owners && --cache.owners == 0)
+        replace_record(NULL);
+}
 
 static bool covers(struct range outer, struct range inner)
 {
@@ -59,6 +109,8 @@ static void retire(size_t index)
     cache.count--;
     cache.ranges[index] = cache.ranges[cache.count];
     cache.entries[index] = cache.entries[cache.count];
+    cache.counts.total_size -= entry->end - entry->start;
+    show_counts();
     entry->listed = false;
     if (!entry->users) {
         entry->next = cache.stale;
@@ -68,9 +120,12 @@ static void retire(size_t index)
 
 static void forget(struct range gone, bool unmapped)
 {
-    for (size_t i = cache.count; i-- > 0;)
-        if (overlap(cache.ranges[i], gone))
+    for (size_t i = cache.count; i-- > 0;) {
+        if (overlap(cache.ranges[i], gone)) {
+            cache.counts.invalidations++;
             retire(i);
+        }
+    }
     for (size_t i = 0; unmapped && i < MAPPINGS; i++)
         if (overlap(cache.mappings[i], gone))
             cache.mappings[i] = (struct range){0};
@@ -163,8 +218,10 @@ static void start_monitor(void)
     const struct range sentinel = {(uintptr_t)cache.sentinel, (uintptr_t)cache.sentinel + page};
 
     if (cache.fd >= 0 && ioctl(cache.fd, UFFDIO_API, &api) == 0 && subscribe(cache.fd, sentinel) &&
-        start_thread())
+        start_thread()) {
+        strcpy(cache.counts.monitor, "userfaultfd");
         return;
+    }
     ucs_info("userfaultfd is not available (%m), so every transfer registers its memory anew");
     ucs_close_fd(cache.fd);
     munmap(cache.sentinel, page);
@@ -228,6 +285,12 @@ void ib_rcache_watch(struct ib_cached *entry)
     }
 }
 
+static bool serves(const struct ib_cached *entry, const struct ib_cached *wanted)
+{
+    return entry->owner == wanted->owner && entry->access == wanted->access &&
+           (!entry->users || entry->audience == wanted->audience);
+}
+
 struct ib_cached *ib_rcache_find(const struct ib_cached *wanted)
 {
     const struct range range = {wanted->start, wanted->end};
@@ -235,15 +298,18 @@ struct ib_cached *ib_rcache_find(const struct ib_cached *wanted)
 
     pthread_mutex_lock(&cache.lock);
     for (size_t i = cache.count; !found && i-- > 0;)
-        if (covers(cache.ranges[i], range) && cache.entries[i]->owner == wanted->owner &&
-            cache.entries[i]->access == wanted->access)
+        if (covers(cache.ranges[i], range) && serves(cache.entries[i], wanted))
             found = cache.entries[i];
     if (found && is_up_to_date()) {
         found->users++;
+        found->audience = wanted->audience;
         found->last_use = ++cache.clock;
+        cache.counts.hits++;
     } else {
         found = NULL;
+        cache.counts.misses++;
     }
+    show_counts();
     pthread_mutex_unlock(&cache.lock);
     return found;
 }
@@ -270,6 +336,8 @@ void ib_rcache_insert(struct ib_cached *entry)
     entry->last_use = ++cache.clock;
     cache.ranges[cache.count] = (struct range){entry->start, entry->end};
     cache.entries[cache.count++] = entry;
+    cache.counts.total_size += entry->end - entry->start;
+    show_counts();
     pthread_mutex_unlock(&cache.lock);
 }
 
@@ -283,6 +351,15 @@ bool ib_rcache_release(struct ib_cached *entry)
 
     pthread_mutex_unlock(&cache.lock);
     return last;
+}
+
+void ib_rcache_evict(struct ib_cached *entry)
+{
+    pthread_mutex_lock(&cache.lock);
+    for (size_t i = 0; entry->listed && i < cache.count; i++)
+        if (cache.entries[i] == entry)
+            retire(i);
+    pthread_mutex_unlock(&cache.lock);
 }
 
 bool ib_rcache_has_stale(void)

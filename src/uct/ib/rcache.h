@@ -10,6 +10,7 @@
 struct ib_cached {
     uintptr_t start, end;
     const void *owner;
+    const void *audience; /* of its present users */
     unsigned access;
 
     bool watched; /* its pages are, so it may be kept */
@@ -19,7 +20,11 @@ struct ib_cached {
     struct ib_cached *next; /* in the chains that the caller is given to destroy */
 };
 
-/* Gives an entry of the same owner that covers this range and access, and counts a user. */
+/* Count the cache's owners; its counters are published while there are any. One at a time. */
+void ib_rcache_join(void);
+void ib_rcache_leave(void);
+
+/* Gives an entry like `wanted` that covers its range, and counts a user. */
 struct ib_cached *ib_rcache_find(const struct ib_cached *wanted);
 /* Tries to watch the range. If that works, the range is widened to whole pages. */
 void ib_rcache_watch(struct ib_cached *entry);
@@ -27,6 +32,8 @@ void ib_rcache_watch(struct ib_cached *entry);
 void ib_rcache_insert(struct ib_cached *entry);
 /* Ends a use. True if the entry is now the caller's to destroy. */
 bool ib_rcache_release(struct ib_cached *entry);
+/* Takes an entry that is in use out of the cache. */
+void ib_rcache_evict(struct ib_cached *entry);
 bool ib_rcache_has_stale(void);
 /* Gives the stale entries and, with `idle`, the unused ones of `owner` (NULL for all). */
 struct ib_cached *ib_rcache_take(bool idle, const void *owner);

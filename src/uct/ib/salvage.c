@@ -6,12 +6,12 @@
 
 void ib_halt(struct uct_link *base)
 {
-    ib_link_fail(ib_link_of(base), UCS_ERR_ENDPOINT_TIMEOUT, "the path broke at the other end");
+    ib_link_fail(ib_link_of(base), UCS_ERR_ENDPOINT_TIMEOUT, "halted to change paths");
 }
 
 /* The count of messages lets the sender check the PSN, which verbs do not promise after an error.
  */
-ucs_status_t ib_receipt(struct uct_link *base, uint64_t *receipt)
+ucs_status_t ib_receipt(struct uct_link *base, struct uct_receipt *receipt)
 {
     const struct ib_link *link = ib_link_of(base);
     struct ibv_qp_init_attr unused;
@@ -21,7 +21,7 @@ ucs_status_t ib_receipt(struct uct_link *base, uint64_t *receipt)
         ibv_query_qp(link->sq->qp, &attr, IBV_QP_STATE | IBV_QP_RQ_PSN, &unused) != 0 ||
         attr.qp_state != IBV_QPS_ERR)
         return UCS_ERR_IO_ERROR;
-    *receipt = (uint64_t)link->received << 32 | (attr.rq_psn & IB_PSN_MASK);
+    *receipt = (struct uct_receipt){link->token ^ 1, attr.rq_psn & IB_PSN_MASK, link->received};
     return UCS_OK;
 }
 
@@ -31,10 +31,10 @@ static bool is_message(const struct ib_wqe *wqe)
 }
 
 /* Finds the first WQE that the peer did not execute. */
-static bool find_cut(const struct ib_link *link, uint64_t receipt, uint32_t *cut)
+static bool find_cut(const struct ib_link *link, const struct uct_receipt *receipt, uint32_t *cut)
 {
     const struct ib_sq *sq = link->sq;
-    const uint32_t arrived = ((uint32_t)receipt - ib_sq_psn_at(sq, sq->done)) & IB_PSN_MASK;
+    const uint32_t arrived = (receipt->position - ib_sq_psn_at(sq, sq->done)) & IB_PSN_MASK;
     uint32_t packets = 0, lost_messages = 0;
     struct ib_wqe wqe;
 
@@ -47,7 +47,7 @@ static bool find_cut(const struct ib_link *link, uint64_t receipt, uint32_t *cut
         else
             lost_messages += is_message(&wqe);
     }
-    return arrived <= packets && link->sent - lost_messages == receipt >> 32;
+    return arrived <= packets && link->sent - lost_messages == receipt->messages;
 }
 
 static void hand_back(const struct ib_sq *sq, uint32_t position, const struct ib_wqe *wqe,
@@ -78,7 +78,15 @@ static ucs_status_t outcome_of(const struct ib_wqe *wqe, bool executed)
     return UCS_ERR_NO_PROGRESS;
 }
 
-ucs_status_t ib_salvage(struct uct_link *base, uint64_t receipt, struct uct_salvage *salvage)
+static bool has_carried_work(const struct ib_link *link)
+{
+    const uint64_t *wqes = link->sq->record->wqes;
+
+    return wqes[IB_FOR_SEND] || wqes[IB_FOR_WRITE] || wqes[IB_FOR_READ] || wqes[IB_FOR_ATOMIC];
+}
+
+ucs_status_t ib_salvage(struct uct_link *base, const struct uct_receipt *receipts, size_t count,
+                        struct uct_salvage *salvage)
 {
     struct ib_link *link = ib_link_of(base);
     struct ib_sq *sq = link->sq;
@@ -86,7 +94,11 @@ ucs_status_t ib_salvage(struct uct_link *base, uint64_t receipt, struct uct_salv
     struct ib_wqe wqe;
     uint32_t cut;
 
-    if (link->phase != IB_FAILED || !sq->drained || !find_cut(link, receipt, &cut))
+    while (count && receipts[count - 1].link != link->token)
+        count--;
+    if (!count)
+        return has_carried_work(link) ? UCS_ERR_NO_ELEM : UCS_OK;
+    if (link->phase != IB_FAILED || !sq->drained || !find_cut(link, &receipts[count - 1], &cut))
         return UCS_ERR_OUT_OF_RANGE;
     for (uint32_t position = sq->done; position != sq->next; position += wqe.blocks) {
         const struct ib_op *op = STAILQ_FIRST(&sq->ops);

@@ -85,7 +85,7 @@ static void shm_deregister(struct uct_domain *domain, struct uct_memory *memory)
 
 void shm_domain_init(struct shm_device *device)
 {
-    device->domain = (struct uct_domain){UCT_SHM, shm_register, shm_deregister};
+    device->domain = (struct uct_domain){UCT_SHM, shm_register, shm_deregister, NULL};
     device->device.domain = &device->domain;
     device->lock = (pthread_rwlock_t)PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
     device->salt = (uint32_t)ucs_random();
