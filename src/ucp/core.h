@@ -167,6 +167,7 @@ struct ucp_ep {
     struct ucp_peer *peer;
     uint32_t pair;
     uint32_t requests;   /* in `ordered` and `others` */
+    uint32_t long_poll;  /* the poll that the last long message followed */
     uint32_t references; /* from the application's handle, and from stored messages */
     uint64_t deadline;   /* when to stop waiting for the second of two links to fail */
     struct ucs_list in_peer, in_blocked, in_attention, in_dirty;
@@ -372,11 +373,6 @@ UCS_INLINE bool ucp_link_send(struct uct_link *link, unsigned type, uint64_t wor
     return link->transport->send(link, type, word, data, length);
 }
 
-static inline size_t ucp_link_part_size(const struct uct_link *link)
-{
-    return link->iface->best_part ? link->iface->best_part : link->max_message;
-}
-
 UCS_INLINE void ucp_ep_count_sent(const struct ucp_ep *ep, size_t length)
 {
     ep->record->messages_sent++;
@@ -499,6 +495,9 @@ static inline bool ucp_ep_is_flushed(const struct ucp_ep *ep)
 void ucp_tag_init(struct ucp_worker *worker);
 void ucp_tag_cleanup(struct ucp_worker *worker);
 uct_handler ucp_on_tag, ucp_on_tag_offer, ucp_on_am, ucp_on_stream;
+/* If a receive is posted for a message that comes in parts, gives the id that takes them; else 0.
+ */
+uint64_t ucp_tag_expect(struct ucp_ep *ep, ucp_tag_t tag, size_t length);
 void ucp_am_cleanup(struct ucp_worker *worker);
 bool ucp_stream_has_data(const struct ucp_ep *ep);
 /* Ends the receives that are waiting. Data that has arrived stays readable. */

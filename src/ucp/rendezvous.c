@@ -62,17 +62,44 @@ static bool make_offer(struct ucp_request *request)
     request->type++;
     request->flags |= UCP_REQUEST_OFFERED;
     request->ep->record->rendezvous_sent++;
+    /* If the receiver pulls, somebody has to answer, also when the application has gone to compute.
+     */
+    if (!has_keys && !has_data)
+        ucs_duty_urge(&request->worker->duty);
     return send_offer(request);
+}
+
+/* The first long message since a poll, with no other under way, has the link to itself. */
+static bool is_lone(const struct ucp_request *request)
+{
+    struct ucp_ep *ep = request->ep;
+    const uint32_t poll = atomic_load_explicit(&ep->worker->duty.polls, memory_order_relaxed) + 1;
+    const bool is_first = ep->long_poll != poll;
+
+    ep->long_poll = poll;
+    return is_first && ep->others.next == ep->others.prev;
+}
+
+static bool prefers_offer(struct ucp_request *request)
+{
+    const uint64_t setting = request->worker->context->config.rendezvous_threshold;
+    const struct uct_link *link = request->ep->link;
+    const size_t length = request->data.length;
+
+    if (setting != UCS_CONFIG_AUTO_VALUE)
+        return length >= setting;
+    if (length <= link->max_message)
+        return false;
+    if (request->type != UCP_MSG_TAG || length > link->max_lone || !is_lone(request))
+        return true;
+    request->flags |= UCP_REQUEST_IN_PARTS;
+    return false;
 }
 
 bool ucp_send_or_offer(struct ucp_request *request)
 {
-    const uint64_t setting = request->worker->context->config.rendezvous_threshold;
-    const uint64_t threshold =
-        setting == UCS_CONFIG_AUTO_VALUE ? request->ep->link->max_message + 1 : setting;
-
     if (request->flags & (UCP_REQUEST_SYNCHRONOUS | UCP_REQUEST_RENDEZVOUS) ||
-        (request->data.length >= threshold && !(request->flags & UCP_REQUEST_EAGER)))
+        (!(request->flags & UCP_REQUEST_EAGER) && prefers_offer(request)))
         return make_offer(request);
     request->step = ucp_send_message;
     return ucp_send_message(request);
@@ -172,7 +199,8 @@ void *ucp_place_data(struct uct_link *link, unsigned type, uint64_t word, size_t
 {
     struct ucp_request *request = type == UCP_MSG_DATA ? find_receiver(link, word, length) : NULL;
 
-    if (!request || request->data.kind != UCP_DATATYPE_CONTIG)
+    if (!request || request->data.kind != UCP_DATATYPE_CONTIG ||
+        request->flags & UCP_REQUEST_IN_PARTS)
         return NULL;
     request->flags |= UCP_REQUEST_PLACING;
     return request->data.buffer + request->data.offset;
@@ -188,7 +216,7 @@ void ucp_on_data(struct uct_link *link, unsigned type, uint64_t word, const void
 
     struct ucp_data *target = &request->data;
 
-    if (target->kind == UCP_DATATYPE_CONTIG && data == target->buffer + target->offset) {
+    if (request->flags & UCP_REQUEST_PLACING && data == target->buffer + target->offset) {
         request->flags &= ~UCP_REQUEST_PLACING;
         target->offset += length;
     } else if (request->flags & UCP_REQUEST_PLACING) {

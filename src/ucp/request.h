@@ -31,6 +31,7 @@ enum ucp_request_flags {
     UCP_REQUEST_OWNS_RKEY = 1 << 22,
     UCP_REQUEST_PLACING = 1 << 23,   /* a stream is writing into its buffer */
     UCP_REQUEST_FORGIVING = 1 << 24, /* a close that succeeds even if the peer has gone */
+    UCP_REQUEST_IN_PARTS = 1 << 25,
 };
 
 struct ucp_request;

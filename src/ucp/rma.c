@@ -45,7 +45,7 @@ static ucs_status_ptr_t post(struct ucp_ep *ep, const void *buffer, size_t count
 static bool put_part(struct ucp_ep *ep, uint64_t region, uint64_t address, struct ucp_data *data)
 {
     struct uct_link *link = ep->link;
-    const size_t length = MIN(ucp_link_part_size(link) - sizeof(address), ucp_data_left(data));
+    const size_t length = MIN(link->max_message - sizeof(address), ucp_data_left(data));
     uint64_t *room = link->transport->reserve(link, sizeof(address) + length);
 
     if (!room)

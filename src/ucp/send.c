@@ -5,12 +5,14 @@
 
 /* Small enough that other messages soon get a turn. */
 #define ZERO_COPY_MAX ((size_t)2 << 20)
+#define LONE_PART ((size_t)16 << 10)
 
 /* A long message that is arriving. */
 struct ucp_assembly {
     unsigned type;
     uint64_t word;
     size_t length, filled;
+    uint64_t receiver; /* the id of a receive that takes the parts as they come, or 0 */
     _Alignas(16) char bytes[];
 };
 
@@ -156,6 +158,14 @@ void ucp_on_done(struct uct_link *link, unsigned type, uint64_t word, const void
     ucp_request_answer(request, (ucs_status_t)status);
 }
 
+/* Short parts let the receiver of a lone message start copying sooner. */
+static size_t part_size(const struct ucp_request *request)
+{
+    const size_t most = request->ep->link->max_message;
+
+    return request->flags & UCP_REQUEST_IN_PARTS ? MIN(most, LONE_PART) : most;
+}
+
 static bool pack_failed(struct ucp_request *request)
 {
     ucp_ep_fail(request->ep, UCS_ERR_IO_ERROR,
@@ -169,8 +179,7 @@ static bool send_packed(struct ucp_request *request, bool whole)
 {
     struct uct_link *link = request->ep->link;
     struct ucp_data *data = &request->data;
-    const size_t length = MIN(whole ? link->max_message : ucp_link_part_size(link),
-                              request->prefix_length + ucp_data_left(data));
+    const size_t length = MIN(part_size(request), request->prefix_length + ucp_data_left(data));
     size_t filled = MIN(request->prefix_length, length), packed = 1;
     char *room = link->transport->reserve(link, length);
 
@@ -209,7 +218,7 @@ static bool send_part(struct ucp_request *request, bool whole)
             return false;
         request->holds++;
     } else {
-        length = whole ? length : MIN(length, ucp_link_part_size(link));
+        length = MIN(length, part_size(request));
         if (!ucp_link_send(link, request->type, request->word, next, length))
             return false;
     }
@@ -250,10 +259,14 @@ void ucp_on_long(struct uct_link *link, unsigned type, uint64_t word, const void
     memcpy(&whole, data, sizeof(whole));
     if (whole.type >= UCP_MSG_STREAM || whole.length > (uint64_t)1 << 40)
         return ucp_ep_reject_message(ep, type);
-    ep->assembly = malloc(sizeof(*ep->assembly) + whole.length);
+
+    const uint64_t receiver =
+        whole.type == UCP_MSG_TAG ? ucp_tag_expect(ep, word, whole.length) : 0;
+
+    ep->assembly = malloc(sizeof(*ep->assembly) + (receiver ? 0 : whole.length));
     if (!ep->assembly)
         return ucp_ep_out_of_memory(ep);
-    *ep->assembly = (struct ucp_assembly){(unsigned)whole.type, word, whole.length, 0};
+    *ep->assembly = (struct ucp_assembly){(unsigned)whole.type, word, whole.length, 0, receiver};
 }
 
 void ucp_on_long_part(struct uct_link *link, unsigned type, uint64_t word, const void *data,
@@ -265,12 +278,16 @@ void ucp_on_long_part(struct uct_link *link, unsigned type, uint64_t word, const
     (void)word;
     if (!assembly || length > assembly->length - assembly->filled)
         return ucp_ep_reject_message(ep, type);
-    ucs_copy(assembly->bytes + assembly->filled, data, length);
+    if (assembly->receiver)
+        ucp_on_data(link, type, assembly->receiver, data, length);
+    else
+        ucs_copy(assembly->bytes + assembly->filled, data, length);
     assembly->filled += length;
     if (assembly->filled < assembly->length)
         return;
     ep->assembly = NULL;
-    ucp_handlers[assembly->type](link, assembly->type, assembly->word, assembly->bytes,
-                                 assembly->length);
+    if (!assembly->receiver)
+        ucp_handlers[assembly->type](link, assembly->type, assembly->word, assembly->bytes,
+                                     assembly->length);
     free(assembly);
 }

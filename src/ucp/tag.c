@@ -168,6 +168,30 @@ void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *
     ucp_request_end(request);
 }
 
+/* The parts of a message that is truncated are counted off and dropped, as after any error. */
+uint64_t ucp_tag_expect(struct ucp_ep *ep, ucp_tag_t tag, size_t length)
+{
+    struct ucp_request *request =
+        ep->status == UCS_OK && length ? take_posted(ep->worker, tag) : NULL;
+
+    if (!request)
+        return 0;
+    ucp_ep_count_received(ep, length);
+    request->info = (ucp_tag_recv_info_t){tag, length};
+    if (length > request->data.length)
+        request->result = UCS_ERR_MESSAGE_TRUNCATED;
+    request->data.length = length;
+    request->flags |= UCP_REQUEST_WANTS_DATA | UCP_REQUEST_IN_PARTS;
+    ucp_request_bind(request, ep);
+    if (!ucp_request_await(request))
+        ucp_ep_out_of_memory(ep);
+
+    const uint64_t id = request->id;
+
+    ucp_request_drop_hold(request, UCS_OK);
+    return id;
+}
+
 void ucp_on_tag_offer(struct uct_link *link, unsigned type, uint64_t tag, const void *data,
                       size_t length)
 {

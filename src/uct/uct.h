@@ -191,8 +191,7 @@ struct uct_iface {
     struct uct_host *host;
     bool active; /* the transport's to set: poll is called only while it is true */
 
-    size_t best_part; /* of a long transfer sent as messages, if not max_message; else 0 */
-    size_t min_rma;   /* smaller puts and gets are faster as messages */
+    size_t min_rma; /* smaller puts and gets are faster as messages */
     size_t max_rma;
     size_t max_rma_copy; /* puts and gets up to this need no local registration */
     bool atomics;
@@ -208,8 +207,9 @@ struct uct_link {
     void *owner;        /* the host's */
     const void *record; /* the host's: the parent of whatever the link publishes */
     size_t max_message; /* payload bytes, at least 1024 once ready; the same at both ends */
-    bool ready;         /* it has reached the peer; until then it refuses all work */
-    bool rma;           /* rma works on it; may change at any time */
+    size_t max_lone; /* if set, one message up to this long arrives sooner in parts than by get */
+    bool ready;      /* it has reached the peer; until then it refuses all work */
+    bool rma;        /* rma works on it; may change at any time */
     /* The host's. */
     uint64_t remote_domain;
     uint8_t role, marks;

@@ -120,7 +120,8 @@ static struct shm_link *new_link(struct shm_iface *shm, int segment_fd, size_t r
                               .their_tray_start = UINT64_MAX,
                               .watch = {.fd = -1, .ready = on_socket}};
     uct_link_init(&link->link, &shm->iface, dial);
-    link->link.max_message = MIN(ring_size / 4, SHM_MAX_MESSAGE);
+    link->link.max_message = ring_size / 4;
+    link->link.max_lone = ring_size;
     link->link.ready = true;
     ucs_list_append(&shm->hot, &link->list);
     shm->links++;

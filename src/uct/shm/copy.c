@@ -144,17 +144,18 @@ static ucs_status_t copy(struct shm_link *link, bool writes, const struct iovec 
     return UCS_ERR_NO_PROGRESS;
 }
 
-/* Of the other end's halves, it takes only one at a time, in case that end is about to. */
+/* Takes from the preferred halves, or else some of the others, leaving the rest to their end. */
 static unsigned claim(struct shm_side *origin, uint32_t posted, unsigned *half, uint32_t *first)
 {
-    for (unsigned most = SHM_BATCH; most; most /= SHM_BATCH, *half ^= 1) {
+    for (unsigned share = 1; share <= 2; share++, *half ^= 1) {
         uint32_t claimed = atomic_load_explicit(&origin->claimed[*half], memory_order_relaxed);
         const uint32_t open = posted - claimed;
         unsigned count = 0;
 
         if (!open || open > SHM_JOBS)
             continue;
-        for (size_t bytes = 0; bytes < BATCH_BYTES && count < MIN(open, most); count++)
+        for (size_t bytes = 0;
+             bytes < BATCH_BYTES && count < MIN((open + share - 1) / share, SHM_BATCH); count++)
             bytes += origin->jobs[(claimed + count) % SHM_JOBS].length / 2;
         *first = claimed;
         if (atomic_compare_exchange_strong(&origin->claimed[*half], &claimed, claimed + count))

@@ -72,6 +72,12 @@ UCS_INLINE bool shuttle_is_next(const struct shm_link *link, uint64_t header)
     return (uint32_t)header == shm_stamp(link->head) + link->side && !link->has_shuttle;
 }
 
+UCS_INLINE const void *payload_of(const struct shm_link *link, const struct shm_record *record,
+                                  size_t length)
+{
+    return (const char *)record + shm_payload_offset(link->head, length);
+}
+
 static bool tray_is_open(const struct shm_link *link)
 {
     const uint64_t start = link->their_tray_start;
@@ -148,8 +154,9 @@ static UCS_NOINLINE unsigned receive_from_tray(struct shm_link *link, const stru
             continue;
         if (!is_next(link, header))
             return count;
+        copy[0] = record->word;
         if (fits)
-            memcpy(copy, &record->word, sizeof(record->word) + length);
+            memcpy(copy + 1, payload_of(link, record, length), length);
         atomic_thread_fence(memory_order_acquire);
         if (!tray_is_open(link))
             return count + 1;
@@ -192,7 +199,8 @@ static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_hos
         if (count)
             __builtin_prefetch((const char *)record + UCS_CACHE_LINE);
         if (ucs_likely(type < UCT_TYPES && length <= link->link.max_message && next <= lap_end)) {
-            uct_deliver(host, &link->link, type, record->word, record + 1, length);
+            uct_deliver(host, &link->link, type, record->word, payload_of(link, record, length),
+                        length);
             link->head = next;
         } else if (type == SHM_PADDING) {
             link->head = lap_end;

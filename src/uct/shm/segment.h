@@ -13,9 +13,10 @@ enum {
     SHM_MAGIC = 0x316d6873, /* with the layout's version */
     SHM_SMALL_RING = 64 << 10,
     SHM_LARGE_RING = 256 << 10,
-    SHM_MAX_MESSAGE = 40 << 10, /* or a quarter of the ring */
+    SHM_MAX_MESSAGE = SHM_LARGE_RING / 4,
     SHM_TRAY = 17 << 10,
     SHM_TRAY_MESSAGE = 4352, /* the longest that is gathered */
+    SHM_LONG_MESSAGE = 1024, /* from here on, the payload starts a line */
     SHM_SHUTTLE_MESSAGE = 48,
     SHM_JOBS = 64,
     SHM_BATCH = 16,  /* jobs in one system call */
@@ -63,10 +64,18 @@ static inline uint32_t shm_stamp(uint64_t position)
     return (uint32_t)position + 1;
 }
 
+/* How far the payload is from the start of its record. */
+static inline size_t shm_payload_offset(uint64_t position, size_t length)
+{
+    return length < SHM_LONG_MESSAGE ? sizeof(struct shm_record)
+                                     : UCS_CACHE_LINE - position % UCS_CACHE_LINE;
+}
+
 /* Where the next record begins. */
 static inline uint64_t shm_record_end(uint64_t position, size_t length, bool packed)
 {
-    return ucs_align_up(position + sizeof(struct shm_record) + length, UCS_CACHE_LINE >> packed);
+    return ucs_align_up(position + shm_payload_offset(position, length) + length,
+                        UCS_CACHE_LINE >> packed);
 }
 
 enum shm_job_state {

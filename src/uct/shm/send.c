@@ -8,8 +8,7 @@
 #include <sys/socket.h>
 
 enum {
-    GATHER_FROM = 8 << 10, /* bytes sent without a poll */
-    ASSEMBLE_FROM = 2048,
+    GATHER_FROM = 8 << 10,      /* bytes sent without a poll */
     AHEAD = 4 * UCS_CACHE_LINE, /* how far ahead a burst asks for its lines */
 };
 
@@ -134,7 +133,7 @@ static UCS_NOINLINE bool make_room(struct shm_link *link, size_t length)
     const bool was_gathering = link->gathering;
     const bool gathers = length <= SHM_TRAY_MESSAGE && is_in_burst(link) &&
                          (was_gathering || link->tail - link->burst_start >= GATHER_FROM);
-    const size_t wanted = gathers ? SHM_TRAY : shm_record_end(0, length, false) + UCS_CACHE_LINE;
+    const size_t wanted = gathers ? SHM_TRAY : length + 3 * UCS_CACHE_LINE;
     uint64_t lap_end = (link->tail | link->mask) + 1;
 
     if (link->failed)
@@ -216,7 +215,7 @@ static UCS_NOINLINE bool send_slowly(struct shm_link *link, unsigned type, uint6
     if (!has_room(link, length))
         return false;
 
-    char *room = (char *)(record_at(link, link->tail) + 1);
+    char *room = (char *)record_at(link, link->tail) + shm_payload_offset(link->tail, length);
 
     if (link->gathering || length < 4 * UCS_CACHE_LINE)
         ucs_copy(room, data, length);
@@ -246,9 +245,9 @@ void *shm_reserve(struct uct_link *base, size_t length)
 
     if (ucs_unlikely(!has_room(link, length)))
         return NULL;
-    link->assembling = length <= SHM_SHUTTLE_MESSAGE ? link->has_shuttle
-                                                     : length >= ASSEMBLE_FROM && !link->gathering;
-    return (link->assembling ? shm_iface_of(base->iface)->bench : record_at(link, link->tail)) + 1;
+    link->assembling =
+        length >= SHM_LONG_MESSAGE || (length <= SHM_SHUTTLE_MESSAGE && link->has_shuttle);
+    return link->assembling ? shm_iface_of(base->iface)->bench : record_at(link, link->tail) + 1;
 }
 
 void shm_commit(struct uct_link *base, unsigned type, uint64_t word, size_t length)
@@ -256,7 +255,7 @@ void shm_commit(struct uct_link *base, unsigned type, uint64_t word, size_t leng
     struct shm_link *link = shm_link_of(base);
 
     if (link->assembling)
-        send_slowly(link, type, word, shm_iface_of(base->iface)->bench + 1, length);
+        send_slowly(link, type, word, shm_iface_of(base->iface)->bench, length);
     else
         commit(link, type, word, length);
 }

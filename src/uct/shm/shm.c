@@ -32,7 +32,7 @@ static ucs_status_t shm_open_iface(struct uct_device *device, struct uct_host *h
     const struct shm_address address = {ucs_container_of(device, struct shm_device, device)->host,
                                         host->may_sleep};
     struct shm_iface *shm = calloc(1, sizeof(*shm));
-    void *bench = aligned_alloc(UCS_CACHE_LINE, SHM_MAX_MESSAGE + UCS_CACHE_LINE);
+    void *bench = aligned_alloc(UCS_CACHE_LINE, SHM_MAX_MESSAGE);
 
     if (!shm || !bench) {
         free(shm);
@@ -42,8 +42,7 @@ static ucs_status_t shm_open_iface(struct uct_device *device, struct uct_host *h
     shm->bench = bench;
     uct_iface_init(&shm->iface, device, host);
     ucs_list_init(&shm->hot);
-    shm->iface.min_rma = SHM_SMALL_RING / 4;
-    shm->iface.best_part = 16 << 10;
+    shm->iface.min_rma = SHM_MAX_MESSAGE + 1;
     shm->iface.max_rma = MAX_RMA;
     shm->iface.latency = 100e-9;
     shm->iface.bandwidth = 15e9;

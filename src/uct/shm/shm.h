@@ -32,7 +32,7 @@ struct shm_iface {
     unsigned links, cold_links, polls;
     bool armed, is_short; /* of descriptors or memory */
     uint64_t next_sweep;
-    struct shm_record *bench;         /* where a long message is put together */
+    void *bench;                      /* where a long message is put together */
     struct ucs_list callers;          /* connections whose request has yet to be read */
     struct shm_listener listeners[2]; /* by an abstract name, and in WEFT_SHM_DIR */
     struct ucs_timer timer;
