@@ -1,8 +1,10 @@
-# Neither of these targets is part of `make check`; docs/datagrams.md describes them.
+# None of these targets is part of `make check`; docs/datagrams.md describes them.
 EXTRA_DIST += \
+	test/dgram/alltoall.c \
 	test/dgram/compare.sh \
 	test/dgram/gso.c \
 	test/dgram/pair.h \
+	test/dgram/reposting.sh \
 	test/dgram/rxd.c \
 	test/softroce/boot.sh \
 	test/softroce/guest.sh \
@@ -15,6 +17,22 @@ compare-udp: all
 	$(CC) $(CFLAGS) -D_GNU_SOURCE -o test/dgram/rxd $(srcdir)/test/dgram/rxd.c \
 	    $${FABRIC_FLAGS-} -lfabric
 	$(srcdir)/test/dgram/compare.sh
+
+# Each order is a value of UD_REPOST. The last is the usual one, which the build tree then keeps.
+reposting-modules: all
+	for order in after:-DUD_REPOST=~0U,1,~0U before:-DUD_REPOST=1,~0U,~0U weft:; do \
+	    rm -f src/uct/ib/ud.lo && $(MKDIR_P) reposting/$${order%:*} && \
+	    $(MAKE) $(AM_MAKEFLAGS) CPPFLAGS="$(CPPFLAGS) $${order#*:}" lib/weft/ib.la && \
+	    cp lib/weft/ib.so reposting/$${order%:*}/ || exit; \
+	done
+	mpicc.openmpi -O2 -o reposting/alltoall $(srcdir)/test/dgram/alltoall.c
+
+compare-reposting: reposting-modules
+	$(srcdir)/test/dgram/reposting.sh
+
+clean-local: clean-dgram
+clean-dgram:
+	rm -rf reposting softroce
 
 if HAVE_GTEST
 EXTRA_PROGRAMS += test/softroce/psn
