@@ -368,6 +368,22 @@ Op &am_recv(Node &node, void *descriptor, const Data &data)
     return op.posted(result);
 }
 
+void keep_active_messages(Node &node, unsigned id, void **latest)
+{
+    auto handler = garbage<ucp_am_handler_param_t>();
+    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                         UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
+    handler.id = id;
+    handler.flags = UCP_AM_FLAG_PERSISTENT_DATA;
+    handler.arg = latest;
+    handler.cb = [](void *arg, const void *, size_t, void *data, size_t,
+                    const ucp_am_recv_param_t *) {
+        *static_cast<void **>(arg) = data;
+        return UCS_INPROGRESS;
+    };
+    require_ok(ucp_worker_set_am_recv_handler(node.worker, &handler), "setting a handler");
+}
+
 Op &stream_send(ucp_ep_h ep, const Data &data)
 {
     Op &op = Op::prepare(data);

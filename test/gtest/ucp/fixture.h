@@ -145,6 +145,8 @@ Op &tag_recv(Node &node, const Data &data, ucp_tag_t tag, ucp_tag_t mask = EXACT
 Op &tag_recv(Node &node, const Data &data, ucp_tag_message_h message);
 Op &am_send(ucp_ep_h ep, unsigned id, const Bytes &header, const Data &data, uint32_t flags = 0);
 Op &am_recv(Node &node, void *descriptor, const Data &data);
+// Sets a handler that keeps the descriptor of each message, for am_recv.
+void keep_active_messages(Node &node, unsigned id, void **latest);
 Op &stream_send(ucp_ep_h ep, const Data &data);
 Op &stream_recv(ucp_ep_h ep, const Data &data, uint32_t flags = UCP_STREAM_RECV_FLAG_WAITALL);
 Op &put(ucp_ep_h ep, const Data &data, uint64_t address, ucp_rkey_h key, const Extra &extra = {});

@@ -196,18 +196,7 @@ TEST_P(Datatype, Streams)
 TEST_P(Datatype, ActiveMessages)
 {
     void *kept = nullptr;
-    auto handler = garbage<ucp_am_handler_param_t>();
-    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                         UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS;
-    handler.id = 1;
-    handler.flags = UCP_AM_FLAG_PERSISTENT_DATA;
-    handler.arg = &kept;
-    handler.cb = [](void *arg, const void *, size_t, void *data, size_t,
-                    const ucp_am_recv_param_t *) {
-        *static_cast<void **>(arg) = data;
-        return UCS_INPROGRESS;
-    };
-    ASSERT_OK(ucp_worker_set_am_recv_handler(receiver->worker, &handler));
+    keep_active_messages(*receiver, 1, &kept);
     const Bytes header = pattern(33, 1);
     for (uint32_t flags : {UCP_AM_SEND_FLAG_EAGER, UCP_AM_SEND_FLAG_RNDV}) {
         every_layout(

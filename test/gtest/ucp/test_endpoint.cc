@@ -2,6 +2,8 @@
 #include "ucp/fixture.h"
 
 #include <algorithm>
+#include <deque>
+#include <random>
 #include <sstream>
 
 namespace
@@ -319,6 +321,29 @@ TEST_P(TwoWorkers, AllPairsOnOneContext)
     for (Node &from : group)
         for (Node &to : group)
             exchange(from.connect(to), to, 20 * KiB);
+}
+
+// Both sides dial at once, and the library may settle on one link at any point of the traffic.
+TEST_P(TwoWorkers, OrderHoldsWhileBothConnect)
+{
+    const size_t count = 60;
+    std::mt19937 random(test_seed());
+    for (int round = 0; round < 12; round++) {
+        restart();
+        Node *nodes[] = {sender, receiver};
+        Endpoint *eps[] = {ep, &back()};
+        std::deque<Bytes> out, in;
+        std::vector<Op *> ops;
+        for (size_t i = 0; i < count; i++) {
+            size_t size = TYPICAL_SIZES[1 + random() % (random() % 10 ? 2 : 4)];
+            ops.push_back(&tag_send(*eps[i % 2], out.emplace_back(pattern(size, i)), 1));
+            ops.push_back(&tag_recv(*nodes[1 - i % 2], in.emplace_back(blank(size)), 1));
+            for (unsigned turns = i == 0 ? 0 : random() % (round + 1); turns > 0; turns--)
+                ucp_worker_progress(nodes[random() % 2]->worker);
+        }
+        expect_all_ok(ops);
+        ASSERT_TRUE(out == in) << "round " << round;
+    }
 }
 
 TEST_P(TwoWorkers, ClosingOneDirectionLeavesTheOther)

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -198,6 +199,36 @@ TEST_P(Listener, ConnectionsOfOneClientStayApart)
         converse(*pairs[i].first, *pairs[i].second, i);
         EXPECT_OK(pairs[i].first->close().wait());
     }
+}
+
+// Workers are progressed only when their descriptors say so.
+TEST_P(Listener, SleepingWorkersConnect)
+{
+    stop_listening();
+    restart(Options().wakeup());
+    address = loopback();
+    ASSERT_OK(listen(handler_params(), &listener));
+    Bytes out = pattern(100, 1), in = blank(100);
+    Op *received = nullptr;
+    on_request = [&](ucp_conn_request_h request) {
+        received = &stream_recv(accept(*receiver, request), in);
+    };
+    Op &sent = stream_send(dial(*sender), out);
+    ucp_worker_h workers[] = {sender->worker, receiver->worker};
+    pollfd events[] = {{-1, POLLIN, POLLIN}, {-1, POLLIN, POLLIN}};
+    for (int i = 0; i < 2; i++)
+        ASSERT_OK(ucp_worker_get_efd(workers[i], &events[i].fd));
+    while (true) {
+        for (int i = 0; i < 2; i++)
+            while (events[i].revents != 0 && (ucp_worker_progress(workers[i]) != 0 ||
+                                              ucp_worker_arm(workers[i]) == UCS_ERR_BUSY))
+                continue;
+        if (sent.done() && received != nullptr && received->done())
+            break;
+        ASSERT_GT(poll(events, 2, DEADLINE_SECONDS * 1000), 0);
+    }
+    expect_all_ok({&sent, received});
+    EXPECT_TRUE(same(out, in));
 }
 
 TEST_P(Listener, QueriesAgreeOnAddressesAndClientId)

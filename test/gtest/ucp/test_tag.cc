@@ -1,9 +1,11 @@
 // Tagged messages: sizes, order, matching, probing, cancelling and truncation.
+#include "ucm/api/ucm.h"
 #include "ucp/fixture.h"
 
 #include <algorithm>
 #include <deque>
 #include <random>
+#include <sys/mman.h>
 
 namespace
 {
@@ -159,6 +161,27 @@ TEST_P(Tag, BothSidesSendAtOnce)
     for (size_t i = 0; i < count; i++)
         recv_pattern(i % 2 ? *receiver : *sender, size_of(i), i);
     expect_all_ok(sends);
+}
+
+// Open MPI reports unmaps itself, and warns of corruption unless both of the tests say OK.
+TEST_P(Tag, RemappedBufferSendsItsNewBytes)
+{
+    ucm_set_external_event(UCM_EVENT_VM_UNMAPPED);
+    EXPECT_OK(ucm_test_events(UCM_EVENT_VM_UNMAPPED));
+    EXPECT_OK(ucm_test_external_events(UCM_EVENT_VM_UNMAPPED));
+    void *buffer = nullptr;
+    for (ucp_tag_t tag = 0; tag < 4; tag++) {
+        if (tag == 2)
+            ucm_vm_munmap(buffer, MiB);
+        buffer = mmap(buffer, MiB, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | (tag == 0 ? 0 : MAP_FIXED), -1, 0);
+        ASSERT_NE(MAP_FAILED, buffer);
+        fill_pattern(buffer, MiB, tag);
+        Op &sent = tag_send(*ep, {buffer, MiB}, tag);
+        recv_pattern(*receiver, MiB, tag);
+        EXPECT_OK(sent.wait());
+    }
+    munmap(buffer, MiB);
 }
 
 TEST_P(Tag, MaskSelectsAnyBits)
@@ -546,6 +569,14 @@ TEST_P(LongMessage, Over4GiB)
     expect_copied();
 
     wait({&stream_recv(back(), in), &stream_send(*ep, out)});
+    expect_copied();
+
+    void *offered = nullptr;
+    keep_active_messages(*receiver, 1, &offered);
+    const Bytes no_header;
+    Op &sent = am_send(*ep, 1, no_header, out, UCP_AM_SEND_FLAG_RNDV);
+    progress_until([&] { return offered != nullptr; }, "the handler");
+    wait({&am_recv(*receiver, offered, in), &sent});
     expect_copied();
 
     Region sink(*receiver, in.data(), SIZE), source(*receiver, out.data(), SIZE);

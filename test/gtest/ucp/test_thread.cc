@@ -365,6 +365,37 @@ TEST_P(Threads, ShareOneEndpoint)
     });
 }
 
+// As in JUCX: one thread progresses and sleeps, and the others only post.
+TEST_P(Threads, PostingWakesTheThreadThatProgresses)
+{
+    restart(Options().wakeup().threads(UCS_THREAD_MODE_MULTI));
+    std::atomic<unsigned> busy{2};
+    in_threads(4, [&](unsigned i) {
+        ucp_worker_h worker = (i % 2 ? receiver : sender)->worker;
+        if (i >= 2) {
+            while (busy != 0 && (i == 2 || !has(OWN_WORKER)))
+                if (ucp_worker_progress(worker) == 0 && busy != 0)
+                    require_ok(ucp_worker_wait(worker), "ucp_worker_wait");
+            return;
+        }
+        for (size_t round = 0; round < 50; round++) {
+            size_t size = TYPICAL_SIZES[round % 5];
+            Bytes data = i ? blank(size) : pattern(size, round);
+            void *request = i ? ucp_tag_recv_nbx(worker, data.data(), size, 1, EXACT, &PLAIN)
+                              : ucp_tag_send_nbx(*ep, data.data(), size, 1, &PLAIN);
+            EXPECT_OK(ucp_worker_signal(worker));
+            spin_until(
+                [=] { return !UCS_PTR_IS_PTR(request) || ucp_request_is_completed(request); },
+                "the other thread's progress");
+            complete(*sender, request);
+            EXPECT_TRUE(same(pattern(size, round), data));
+        }
+        busy--;
+        ucp_worker_signal(sender->worker);
+        ucp_worker_signal(receiver->worker);
+    });
+}
+
 TEST_P(Threads, CallbacksReenterTheWorker)
 {
     struct Chain {
