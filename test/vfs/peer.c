@@ -99,21 +99,28 @@ static void read_card(const char *path)
     check(ucp_ep_rkey_unpack(ep, other.key, &rkey));
 }
 
-static void ignore_request(ucp_conn_request_h request, void *argument)
+static void keep_endpoint(ucp_ep_h accepted, void *argument)
 {
-    (void)request, (void)argument;
+    (void)argument;
+    ep = accepted;
 }
 
-static void listen_on_loopback(void)
+static void listen_or_dial(uint16_t port)
 {
-    const struct sockaddr_in address = {AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-    const ucp_listener_params_t params = {
-        .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
-        .sockaddr = {(const struct sockaddr *)&address, sizeof(address)},
-        .conn_handler.cb = ignore_request};
+    const struct sockaddr_in loopback = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+    const ucs_sock_addr_t address = {(const struct sockaddr *)&loopback, sizeof(loopback)};
+    const ucp_listener_params_t server = {.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR |
+                                                        UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER,
+                                          .sockaddr = address,
+                                          .accept_handler.cb = keep_endpoint};
+    const ucp_ep_params_t client = {.field_mask =
+                                        UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS,
+                                    .sockaddr = address,
+                                    .flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER};
     ucp_listener_h listener;
 
-    check(ucp_listener_create(worker, &params, &listener));
+    check(port ? ucp_ep_create(worker, &client, &ep)
+               : ucp_listener_create(worker, &server, &listener));
 }
 
 static void operate(const char *command, size_t length, ucp_tag_t tag)
@@ -144,8 +151,8 @@ static void obey(const char *command, char *argument)
         write_card(argument);
     } else if (strcmp(command, "connect") == 0) {
         read_card(argument);
-    } else if (strcmp(command, "listen") == 0) {
-        listen_on_loopback();
+    } else if (strcmp(command, "listen") == 0 || strcmp(command, "dial") == 0) {
+        listen_or_dial(strtoul(argument, NULL, 10));
     } else if (strcmp(command, "flush") == 0) {
         track(ucp_ep_flush_nbx(ep, &plain));
     } else if (strcmp(command, "wait") == 0) {

@@ -35,11 +35,11 @@ static size_t count;
 
 static void add(const void *parent, const char *name)
 {
-    static const struct sample zero;
+    static const char zero[sizeof(struct sample)];
     struct sample *record = ucs_publish(parent ? &inner : &top, parent, "%s", name);
 
     assert(record && (uintptr_t)record % UCS_CACHE_LINE == 0);
-    assert(memcmp(record, &zero, sizeof(zero)) == 0);
+    assert(memcmp((const char *)record, zero, sizeof(zero)) == 0);
     *record = (struct sample){count, 255, -2, 0x12345678, UINT64_MAX, "", {1}};
     memcpy(record->text, name, MIN(strlen(name), sizeof(record->text)));
     records[count++] = record;

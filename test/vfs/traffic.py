@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import tempfile
 import time
 from pathlib import Path
@@ -193,7 +192,10 @@ class State(Peers):
         peer.tell("listen")
         listener = only(self.worker(peer)["listener"])
         self.assertEqual(listener["ip"], "127.0.0.1")
-        socket.create_connection(("127.0.0.1", listener["port"])).close()
+        client = self.peer("tcp,shm")
+        client.tell("dial", listener["port"])
+        self.expect(lambda: self.ep(client), remote_address=listener, state="connected")
+        self.assertEqual(self.ep(peer)["remote_address"], self.ep(client)["local_address"])
 
     def test_queues_show_their_oldest_tags(self):
         a, b = self.pair("shm")
@@ -215,6 +217,12 @@ class State(Peers):
             peer.tell("receive", "30000 8 5")
             self.expect(lambda: self.worker(peer)["posted"], depth=depth)
         self.assertEqual(self.worker(peer)["application"], "away")
+
+    def test_thousands_of_endpoints(self):
+        peer, _ = self.pair("self")
+        peer.tell("greet", "3000 8 2")
+        peer.tell("wait")
+        self.assertEqual(sum(ep["bytes_sent"] == 8 for ep in self.worker(peer)["ep"].values()), 3000)
 
     def test_stall_and_failure(self):
         a, b = self.pair("shm")

@@ -101,10 +101,11 @@ static void read_endpoint(struct top_row *row, const struct vfs_record *ep)
 static void read_link(struct top_row *row, const struct vfs_record *link)
 {
     row->link_waiting |= sum(link, FILES("outstanding")) != 0;
-    row->activity += sum(
-        link, FILES("tx/bytes", "rx/bytes", "tx/packets", "completions", "cma/bytes", "ring_full"));
-    /* Signs of life and repeats are no progress. */
-    row->activity -= sum(link, FILES("wqes/probe", "tx/probes", "tx/retransmissions"));
+    row->activity +=
+        sum(link, FILES("tx/bytes", "rx/bytes", "completions", "cma/bytes", "ring_full"));
+    /* Signs of life are no progress. Datagram links do not count them apart, but they are few. */
+    row->activity -= sum(link, FILES("wqes/probe"));
+    row->activity += sum(link, FILES("rx/packets")) / 256;
 }
 
 static void read_worker(struct queues *queues, const struct vfs_record *worker)
