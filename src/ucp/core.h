@@ -65,7 +65,6 @@ struct ucp_worker {
     bool regions_held; /* we hold the context's regions_lock */
     bool has_chores;   /* one of the lists from `blocked` to `arrivals` may have something */
     unsigned idle_polls;
-    _Atomic unsigned crowded; /* others have lately wanted our core */
     struct ucs_list finished; /* requests whose callbacks are due */
     struct ucp_matcher matcher;
     struct ucs_pool requests; /* each followed by the application's area */

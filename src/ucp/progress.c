@@ -1,23 +1,18 @@
 /* Polling, and the routing of each message to its handler, now or when its turn comes. */
 #include "ucp/core.h"
 
-#include <sched.h>
+#include "ucs/idle.h"
+
 #include <stdlib.h>
 
 enum {
     /* Past this, an application that is away makes its senders wait. */
     BACKLOG_MAX = 16 << 20,
-    /* Empty polls before we offer the core: some microseconds, or hardly any if others want it. */
-    PATIENCE = 256,
-    PATIENCE_IN_A_CROWD = 2,
-    /* Offers of the core that nobody takes before we believe that we are alone on it. */
-    CROWD_MEMORY = 32,
+    /* An idle worker soon looks at its descriptors. */
+    IDLE_POLLS_PER_LOOK = 256,
     /* Even a worker that is never idle hears new peers. */
     POLLS_PER_LOOK = 4096,
 };
-
-/* A yield that returns sooner did not run anybody else. */
-#define SWITCH_TIME (2 * UCS_MICROSECOND)
 
 struct stored_message {
     struct ucs_list list;
@@ -239,18 +234,6 @@ unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
     return count;
 }
 
-/* With more processes than cores, the one that we wait for may need this core. */
-static UCS_NOINLINE void offer_core(struct ucp_worker *worker)
-{
-    const uint64_t start = ucs_now();
-    const unsigned crowded = atomic_load_explicit(&worker->crowded, memory_order_relaxed);
-
-    sched_yield();
-    atomic_store_explicit(&worker->crowded,
-                          ucs_now() - start > SWITCH_TIME ? CROWD_MEMORY : crowded - !!crowded,
-                          memory_order_relaxed);
-}
-
 static UCS_NOINLINE void resume(struct ucp_worker *worker)
 {
     atomic_store_explicit(&worker->duty.look_round, false, memory_order_relaxed);
@@ -262,7 +245,6 @@ static UCS_NOINLINE void resume(struct ucp_worker *worker)
 unsigned ucp_worker_progress(ucp_worker_h worker)
 {
     unsigned count = 0;
-    bool rest = false;
 
     ucp_worker_enter(worker);
     if (ucs_likely(!worker->polling)) {
@@ -274,18 +256,12 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
         count = poll_once(worker, look, false);
         if (!ucs_list_empty(&worker->finished) || ucs_unlikely(worker->has_chores))
             count += ucp_worker_run_callbacks(worker);
-        if (count) {
+        if (count)
             worker->idle_polls = 0;
-        } else {
-            const bool crowded = atomic_load_explicit(&worker->crowded, memory_order_relaxed);
-
-            rest = ++worker->idle_polls % (crowded ? PATIENCE_IN_A_CROWD : PATIENCE) == 0;
-            if (ucs_unlikely(rest) && worker->idle_polls % (8 * PATIENCE_IN_A_CROWD) == 0)
-                atomic_store_explicit(&worker->duty.look_round, true, memory_order_relaxed);
-        }
+        else if (ucs_unlikely(++worker->idle_polls % IDLE_POLLS_PER_LOOK == 0))
+            atomic_store_explicit(&worker->duty.look_round, true, memory_order_relaxed);
     }
     ucp_worker_leave(worker);
-    if (ucs_unlikely(rest))
-        offer_core(worker);
+    ucs_idle_note_poll(count);
     return count;
 }

@@ -1,6 +1,8 @@
 /* Sleeping until there is work: the application's way, and the background thread's. */
 #include "ucp/core.h"
 
+#include "ucs/idle.h"
+
 #include <errno.h>
 #include <poll.h>
 #include <sys/eventfd.h>
@@ -89,7 +91,8 @@ static bool arm(struct ucp_worker *worker)
 {
     eventfd_t signals;
 
-    worker->idle_polls = 0;
+    /* It is about to sleep, which gives up the core anyway. */
+    ucs_idle_note_poll(true);
     worker->duty.look_round = true;
     if (worker->signalled && atomic_exchange(&worker->signalled, false) &&
         eventfd_read(worker->signal_fd, &signals) == 0)

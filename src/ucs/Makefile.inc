@@ -7,6 +7,8 @@ libweft_ucs_la_SOURCES = \
 	src/ucs/config.h \
 	src/ucs/counters.c \
 	src/ucs/counters.h \
+	src/ucs/idle.c \
+	src/ucs/idle.h \
 	src/ucs/list.h \
 	src/ucs/lock.c \
 	src/ucs/lock.h \
