@@ -7,7 +7,7 @@
 #include "uct/dgram/internal.h"
 
 #define FIRST_TIMEOUT (2 * UCS_MILLISECOND)
-/* A round trip this much above twice the shortest means that a queue has built up. */
+/* A round trip this much above 5/4 of the shortest means that a queue has built up. */
 #define QUEUE_DELAY (250 * UCS_MICROSECOND)
 
 enum {
@@ -62,7 +62,7 @@ static void sample_rtt(struct uct_dgram_link *link, uint64_t sample)
         (3 * recovery->rtt_spread + MAX(sample, recovery->rtt) - MIN(sample, recovery->rtt)) / 4;
     link->counters->rtt = recovery->rtt = (7 * recovery->rtt + sample) / 8;
     link->counters->min_rtt = recovery->min_rtt = MIN(recovery->min_rtt, sample);
-    recovery->queueing = sample > 2 * recovery->min_rtt + QUEUE_DELAY;
+    recovery->queueing = sample > recovery->min_rtt * 5 / 4 + QUEUE_DELAY;
 }
 
 void uct_dgram_await_ack(struct uct_dgram_link *link)

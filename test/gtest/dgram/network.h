@@ -192,7 +192,8 @@ public:
     std::deque<Host> hosts;
     std::deque<Flow> flows;
 
-    static constexpr size_t KIND_AT = 30, MAX_MESSAGE = 64 * KiB;
+    static constexpr size_t SERIAL_AT = 8, OFFSET_AT = 16, ACK_AT = 20, KIND_AT = 30;
+    static constexpr size_t MAX_MESSAGE = 64 * KiB;
     static constexpr uint8_t DATA = 1;
 
 private:

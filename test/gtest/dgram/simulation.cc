@@ -139,6 +139,21 @@ TEST(Dgram, SendersShareAShallowBottleneck)
         EXPECT_GT(flow.acceptor.bytes_received, MiB);
 }
 
+TEST(Dgram, SendersKeepADeepQueueFromOverflowing)
+{
+    Weather weather;
+    weather.queue = 1000;
+    weather.packet_time = 1200;
+    Network network(9, weather);
+    for (uint32_t sender = 1; sender <= 8; sender++)
+        network.connect(sender, 0, 10000, 0, 32 * KiB);
+    network.run_for(20 * MS);
+    network.data_packets = network.data_dropped = 0;
+    network.run_for(100 * MS);
+    EXPECT_LT(network.data_dropped, network.data_packets / 300);
+    EXPECT_GT(network.data_packets, 100 * MS / weather.packet_time * 9 / 10);
+}
+
 TEST(Dgram, PeersAreNotCapped)
 {
     Network network(2, {});
@@ -183,6 +198,27 @@ TEST(Dgram, PacketsShrinkToASilentLimitAndGrowBack)
     EXPECT_EQ(flow.dialler.counts().mtu, 1472U);
     network.run_for(40 * SECOND);
     EXPECT_EQ(flow.dialler.counts().mtu, 8968U);
+}
+
+TEST(Dgram, LatePacketOverlapsOneThatWasCutSmaller)
+{
+    Network network(2, {}, 0, 8972);
+    std::vector<Packet> late;
+    int passed = 0;
+    network.filter = [&](const Packet &packet) {
+        if (packet.bytes.size() > 4096)
+            late.push_back(packet);
+        // Only the piece that begins the stream.
+        else if (packet.bytes[Network::KIND_AT] == Network::DATA)
+            return holds(&packet.bytes[Network::OFFSET_AT], Bytes(4)) && ++passed;
+        return packet.bytes.size() <= 4096;
+    };
+    network.connect(0, 1, 5, 0, 64 * KiB);
+    ASSERT_TRUE(network.run_until([&] { return passed; }, SECOND));
+    network.run_for(2 * network.weather.delay);
+    network.inject(late.at(0));
+    network.filter = nullptr;
+    EXPECT_TRUE(network.delivers());
 }
 
 TEST(Dgram, PausedReceiverLivesOnAndHoldsBackItsSenders)
@@ -338,6 +374,29 @@ TEST_F(DgramReplay, TruncatedPacketsAreCountedAndDropped)
     EXPECT_EQ(network.counts(1).malformed, count);
     network.flows[0].dialler.to_send += 10;
     EXPECT_TRUE(network.delivers());
+}
+
+TEST(Dgram, AncientAndImpossiblePacketsAreDropped)
+{
+    Network network(2, {});
+    network.age = 8;
+    const Flow &flow = network.connect(0, 1, 1, 0, 8);
+    network.filter = [&](const Packet &packet) {
+        if (packet.bytes[Network::KIND_AT] != Network::DATA)
+            return true;
+        // One from when the offsets last wrapped, then an ack and data from far ahead.
+        Packet ancient = packet, ack = packet, data = packet;
+        ancient.bytes[Network::SERIAL_AT + 3] = 0;
+        ack.bytes[Network::ACK_AT + 1] = 1;
+        data.bytes[Network::OFFSET_AT + 3] = 1;
+        for (const Packet &each : {ancient, ack, data})
+            network.inject(each);
+        EXPECT_EQ(flow.acceptor.received, 0U);
+        return true;
+    };
+    EXPECT_TRUE(network.delivers());
+    EXPECT_EQ(network.counts(1).replayed, 1U);
+    EXPECT_EQ(network.counts(1).malformed, 2U);
 }
 
 TEST(Dgram, NonsenseInAStreamFailsOnlyThatLink)
