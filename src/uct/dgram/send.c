@@ -7,8 +7,9 @@ enum {
     HEADER = sizeof(struct uct_dgram_header)
 };
 
-static struct uct_dgram_header next_header(struct uct_dgram_link *link, enum uct_dgram_kind kind,
-                                           uint64_t offset, unsigned flags)
+/* In place: a copy would have to wait for the stores of the packet before. */
+UCS_INLINE void write_header(struct uct_dgram_link *link, struct uct_dgram_header *header,
+                             enum uct_dgram_kind kind, uint64_t offset, unsigned flags)
 {
     const struct uct_dgram_inbox *inbox = &link->inbox;
 
@@ -24,13 +25,13 @@ static struct uct_dgram_header next_header(struct uct_dgram_link *link, enum uct
     else
         link->ack_at = UCT_DGRAM_NEVER;
     link->counters->packets_sent++;
-    return (struct uct_dgram_header){.token = link->peer_token,
-                                     .serial = ++link->recovery.serial,
-                                     .offset = (uint32_t)offset,
-                                     .ack = (uint32_t)inbox->received,
-                                     .echo = (uint32_t)inbox->serial,
-                                     .kind = kind,
-                                     .flags = (uint8_t)flags};
+    *header = (struct uct_dgram_header){.token = link->peer_token,
+                                        .serial = ++link->recovery.serial,
+                                        .offset = (uint32_t)offset,
+                                        .ack = (uint32_t)inbox->received,
+                                        .echo = (uint32_t)inbox->serial,
+                                        .kind = kind,
+                                        .flags = (uint8_t)flags};
 }
 
 bool uct_dgram_send_control(struct uct_dgram *engine, struct uct_dgram_path *path,
@@ -52,7 +53,7 @@ bool uct_dgram_send_ack(struct uct_dgram_link *link, enum uct_dgram_kind kind, u
 {
     struct uct_dgram_control packet;
 
-    packet.header = next_header(link, kind, link->queue.sent, flags);
+    write_header(link, &packet.header, kind, link->queue.sent, flags);
     packet.sender = link->token;
     uct_dgram_list_ranges(&link->inbox, packet.ranges);
     if (uct_dgram_send_control(uct_dgram_of(link), &link->path, &packet,
@@ -164,17 +165,16 @@ static size_t write_packet(struct uct_dgram_link *link, char *packet, uint64_t n
     const bool ask = loss || queue->urgent - offset - 1 < length ||
                      (recovery->in_flight >= recovery->window / 2 &&
                       recovery->unrequested >= recovery->window / 4);
-    struct uct_dgram_header header =
-        next_header(link, UCT_DGRAM_DATA, offset, ask ? UCT_DGRAM_ACK_NOW : 0);
+    struct uct_dgram_header *header = (void *)packet;
 
     if (ask)
         recovery->unrequested = 0;
-    header.length = (uint16_t)(HEADER + length);
-    memcpy(packet, &header, HEADER);
+    write_header(link, header, UCT_DGRAM_DATA, offset, ask ? UCT_DGRAM_ACK_NOW : 0);
+    header->length = (uint16_t)(HEADER + length);
     uct_dgram_gather(queue, offset, length, packet + HEADER);
     *uct_dgram_flight(recovery, recovery->next++) =
-        (struct uct_dgram_flight){header.serial, offset, now, length};
-    return header.length;
+        (struct uct_dgram_flight){recovery->serial, offset, now, length};
+    return HEADER + length;
 }
 
 /* Returns false if the device is busy. */

@@ -14,6 +14,7 @@ enum {
     TRAIN_PACKETS = 64, /* the most that every kernel with GSO takes */
     /* The kernel doubles a socket's limit to allow for overhead, of which any packet has this. */
     PACKET_COST = 512,
+    BUSY_POLLS = 256, /* without an arm, after which the socket leaves the poller */
     V4_HEADERS = 28,
     V6_HEADERS = 48,
 };
@@ -33,6 +34,7 @@ struct udp_iface {
     bool gso;
     bool bounced;   /* the socket's error queue has news */
     unsigned batch; /* asking for more than is there delays the first packet */
+    unsigned polls; /* since the last arm */
     char *buffers;  /* BATCH to receive in, then the train */
     /* The train, of which the kernel has taken `done` bytes. */
     struct {
@@ -243,6 +245,9 @@ static unsigned udp_receive(struct uct_dgram_iface *iface)
 {
     struct udp_iface *udp = udp_of(&iface->engine);
 
+    /* A watched socket costs a wake-up call for every packet, sent or received. */
+    if (ucs_unlikely(iface->engine.base.active && ++udp->polls == BUSY_POLLS))
+        ucs_poller_watch(iface->engine.base.host->poller, &udp->socket, 0);
     if (ucs_unlikely(udp->bounced))
         read_bounces(udp);
     if (ucs_unlikely(udp->out.done < udp->out.length))
@@ -270,6 +275,7 @@ static bool udp_arm(struct uct_dgram_iface *iface)
 {
     struct udp_iface *udp = udp_of(&iface->engine);
 
+    udp->polls = 0;
     send_train(udp);
 
     const bool full = udp->out.done < udp->out.length || !ucs_list_empty(&iface->engine.senders);
