@@ -2,7 +2,6 @@
 #include "ucp/core.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -88,19 +87,15 @@ size_t ucp_revoked_offset(size_t length)
     return ucs_align_up(length, (size_t)getpagesize());
 }
 
-/* A file that peers on this host can map. Its seals promise them that it will not shrink. */
+/* A file that peers on this host can map. */
 static int make_shared_file(size_t length)
 {
-    int fd = -1;
+    const int fd = shared_allocations++ < SHARED_ALLOCATIONS_MAX
+                       ? ucs_sealed_file("weft-memory", ucp_revoked_offset(length) + 1)
+                       : -1;
 
-    if (shared_allocations++ < SHARED_ALLOCATIONS_MAX)
-        fd = ucs_own_fd(memfd_create("weft-memory", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-    if (fd >= 0 && ftruncate(fd, (off_t)ucp_revoked_offset(length) + 1) == 0 &&
-        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
-        return fd;
-    ucs_close_fd(fd);
-    shared_allocations--;
-    return -1;
+    shared_allocations -= fd < 0;
+    return fd;
 }
 
 static ucs_status_t allocate(struct ucp_mem *memh, bool fixed)

@@ -11,7 +11,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -52,15 +51,6 @@ static bool have_file(const struct ucs_pages *pages)
            now.st_dev == pages->file.st_dev;
 }
 
-static bool grow_file(const struct ucs_pages *pages, off_t size)
-{
-    struct rlimit limit;
-
-    /* To pass the limit would raise SIGXFSZ. */
-    return have_file(pages) && getrlimit(RLIMIT_FSIZE, &limit) == 0 &&
-           (rlim_t)size <= limit.rlim_cur && ftruncate(pages->fd, size) == 0;
-}
-
 static void *map_private(void)
 {
     return mmap(NULL, UCS_PAGES_BLOCK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -93,7 +83,8 @@ static bool add_block(struct ucs_pages *pages)
     if (!blocks)
         return false;
     pages->blocks = blocks;
-    if (index < UCS_PAGES_MAX_BLOCKS && grow_file(pages, offset + UCS_PAGES_BLOCK))
+    if (index < UCS_PAGES_MAX_BLOCKS && have_file(pages) &&
+        ucs_resize_file(pages->fd, (size_t)offset + UCS_PAGES_BLOCK) == 0)
         base = mmap(NULL, UCS_PAGES_BLOCK, PROT_READ | PROT_WRITE, MAP_SHARED, pages->fd, offset);
     if (base == MAP_FAILED) {
         ucs_info("cannot share counters, so weft vfs and weft top will miss some. "
@@ -142,24 +133,10 @@ static bool start_header(struct ucs_pages *pages, struct block *first)
     return true;
 }
 
-static int create_file(void)
-{
-    const int first = memfd_create(UCS_PAGES_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING);
-
-    if (first < 0 || first > STDERR_FILENO)
-        return first;
-
-    /* In a program that has closed stderr, every message would be written over the records. */
-    const int higher = fcntl(first, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-
-    close(first);
-    return higher;
-}
-
 static bool open_pages(struct ucs_pages *pages)
 {
     pages->serial = UCS_PAGES_PROCESS;
-    pages->fd = create_file();
+    pages->fd = ucs_move_fd_up(memfd_create(UCS_PAGES_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (pages->fd >= 0) {
         fcntl(pages->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL);
         fstat(pages->fd, &pages->file);

@@ -7,7 +7,9 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #define XXH_INLINE_ALL
@@ -68,8 +70,20 @@ static bool make_room_for(struct ucs_process *process, int fd)
     return true;
 }
 
+int ucs_move_fd_up(int fd)
+{
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+
+    const int higher = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+
+    close(fd);
+    return higher;
+}
+
 int ucs_own_fd(int fd)
 {
+    fd = ucs_move_fd_up(fd);
     if (fd < 0)
         return fd;
     pthread_mutex_lock(&ucs_process->descriptors_lock);
@@ -93,9 +107,30 @@ void ucs_close_fd(int fd)
     pthread_mutex_lock(&ucs_process->descriptors_lock);
     if ((size_t)fd / CHAR_BIT < ucs_process->descriptor_bytes)
         clrbit(ucs_process->descriptors, fd);
-    pthread_mutex_unlock(&ucs_process->descriptors_lock);
     close(fd);
+    pthread_mutex_unlock(&ucs_process->descriptors_lock);
     errno = error;
+}
+
+int ucs_resize_file(int fd, size_t size)
+{
+    struct rlimit limit;
+
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size <= limit.rlim_cur)
+        return ftruncate(fd, (off_t)size);
+    errno = EFBIG;
+    return -1;
+}
+
+int ucs_sealed_file(const char *name, size_t size)
+{
+    const int fd = ucs_own_fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+
+    if (fd < 0 || (ucs_resize_file(fd, size) == 0 &&
+                   fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0))
+        return fd;
+    ucs_close_fd(fd);
+    return -1;
 }
 
 uint64_t ucs_random(void)

@@ -28,6 +28,13 @@ extern struct ucs_process *ucs_process;
 int ucs_own_fd(int fd);
 /* Closes an owned descriptor; ignores -1 and keeps errno. */
 void ucs_close_fd(int fd);
+/* Renumbers 0 to 2: in a program that has closed stderr, its messages would be written to ours. */
+int ucs_move_fd_up(int fd);
+
+/* Like ftruncate, but passing ulimit -f raises no SIGXFSZ. */
+int ucs_resize_file(int fd, size_t size);
+/* An owned file in memory, or -1. Its seals promise those who map it that it will not shrink. */
+int ucs_sealed_file(const char *name, size_t size);
 
 uint64_t ucs_random(void);
 /* Equal for the processes under one running kernel, whatever their namespaces. */

@@ -176,18 +176,6 @@ static int connect_socket(const struct ucs_config *config, uint64_t uid)
     return -1;
 }
 
-/* The seals promise the other side that the memory cannot vanish under it. */
-static int make_segment(size_t ring_size)
-{
-    const int fd = ucs_own_fd(memfd_create("weft-shm", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-
-    if (fd < 0 || (ftruncate(fd, (off_t)segment_size(ring_size)) == 0 &&
-                   fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0))
-        return fd;
-    ucs_close_fd(fd);
-    return -1;
-}
-
 static bool send_request(int socket_fd, int segment_fd, struct shm_request *request)
 {
     union descriptor_message control = {.space = {0}};
@@ -210,7 +198,8 @@ ucs_status_t shm_connect(struct uct_iface *iface, const struct uct_dial *dial,
                                       shm->links < LARGE_RINGS ? SHM_LARGE_RING : SHM_SMALL_RING,
                                   .may_sleep = iface->host->may_sleep};
     const int socket_fd = connect_socket(iface->host->config, dial->uid);
-    const int segment_fd = socket_fd < 0 ? -1 : make_segment(request.ring_size);
+    const int segment_fd =
+        socket_fd < 0 ? -1 : ucs_sealed_file("weft-shm", segment_size(request.ring_size));
     struct shm_link *link =
         segment_fd < 0 ? NULL : new_link(shm, segment_fd, request.ring_size, dial);
 
