@@ -76,7 +76,7 @@ static ucs_status_t start(struct ucp_worker *worker, const ucp_worker_params_t *
 {
     ucs_status_t status = read_params(worker, params);
 
-    if (status != UCS_OK)
+    if (status != UCS_OK || (status = ucs_secret(&worker->secret)) != UCS_OK)
         return status;
     worker->record = ucs_publish(&ucp_worker_schema, worker->context->record, "%s", worker->name);
     if (!worker->record)
@@ -121,8 +121,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
                             .signal_fd = -1,
                             .context = context,
                             .thread_mode = UCP_FIELD(params, UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                                     thread_mode, UCS_THREAD_MODE_SINGLE),
-                            .secret = ucs_random()};
+                                                     thread_mode, UCS_THREAD_MODE_SINGLE)};
 
     struct ucs_list *const lists[] = {&worker->finished, &worker->blocked,   &worker->attention,
                                       &worker->backlog,  &worker->failed,    &worker->arrivals,

@@ -133,13 +133,25 @@ int ucs_sealed_file(const char *name, size_t size)
     return -1;
 }
 
+static bool ask_kernel(uint64_t *value)
+{
+    return TEMP_FAILURE_RETRY(getrandom(value, sizeof(*value), 0)) == sizeof(*value);
+}
+
+ucs_status_t ucs_secret(uint64_t *value)
+{
+    if (ask_kernel(value))
+        return UCS_OK;
+    return ucs_fail(UCS_ERR_IO_ERROR,
+                    "cannot get random numbers: %m. Allow getrandom in the system call filter.");
+}
+
 uint64_t ucs_random(void)
 {
     uint64_t value;
 
-    while (getrandom(&value, sizeof(value), 0) != sizeof(value))
-        continue;
-    return value;
+    return ask_kernel(&value) ? value
+                              : XXH64(&(uint64_t){ucs_now()}, sizeof(value), (uintptr_t)&value);
 }
 
 uint64_t ucs_host_id(void)

@@ -36,6 +36,9 @@ int ucs_resize_file(int fd, size_t size);
 /* An owned file in memory, or -1. Its seals promise those who map it that it will not shrink. */
 int ucs_sealed_file(const char *name, size_t size);
 
+/* Logs an error if the kernel refuses. */
+ucs_status_t ucs_secret(uint64_t *value);
+/* The same, for values that must at least differ: it does not fail. */
 uint64_t ucs_random(void);
 /* Equal for the processes under one running kernel, whatever their namespaces. */
 uint64_t ucs_host_id(void);
