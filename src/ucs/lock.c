@@ -60,8 +60,8 @@ void ucs_lock_enter_slowly(struct ucs_lock *lock)
     pthread_mutex_lock(&lock->mutex);
     if (!usual && !lock->shared) {
         divert(lock);
-        while (is_held_without_mutex(lock))
-            usleep(20);
+        for (unsigned nap = 20; is_held_without_mutex(lock); nap = MIN(2 * nap, 1000))
+            usleep(nap);
         lock->shared = true;
     }
     lock->mutex_depth++;
