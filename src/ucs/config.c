@@ -301,7 +301,7 @@ ucs_status_t ucs_config_read(struct ucs_config *config, const char *prefix, cons
     static atomic_flag reported = ATOMIC_FLAG_INIT;
 
     /* An earlier flood of messages must not hide why a context fails to start. */
-    ucs_process->log_lines = 0;
+    ucs_log_renew();
     memset(config, 0, sizeof(*config));
     for (size_t i = 0; i < ucs_count_of(settings); i++)
         assign(config, &settings[i], settings[i].name, "");

@@ -9,26 +9,41 @@ const char *const ucs_log_levels[] = {"fatal", "error", "warn",  "diag", "info",
                                       "req",   "data",  "async", "func", "poll", NULL};
 
 enum {
-    LINES_PER_WINDOW = 100
+    LINES_PER_WINDOW = 20
 };
-#define WINDOW (2 * UCS_SECOND)
+#define SHORTEST_WINDOW (2 * UCS_SECOND)
+#define LONGEST_WINDOW (3600 * UCS_SECOND)
 
-/* When a thousand peers die together, the first few lines say it all. */
-static bool within_allowance(void)
+/*
+ * When a thousand peers die together, the first few lines say it all. Each kind of message has its
+ * own allowance, so that a flood hides no other, and a flood that lasts is heard ever more rarely.
+ */
+static bool within_allowance(const char *format)
 {
-    const uint64_t now = ucs_now();
+    struct ucs_log_allowance *allowance =
+        &ucs_process->log_allowances[(uintptr_t)format % UCS_LOG_KINDS];
+    const uint64_t now = ucs_now(), window = allowance->window;
 
-    if (now - ucs_process->log_window > WINDOW) {
-        ucs_process->log_window = now;
-        ucs_process->log_lines = 0;
+    if (now > allowance->end) {
+        const bool lasts = allowance->lines > LINES_PER_WINDOW && now - allowance->end < window;
+
+        allowance->window = lasts ? MIN(2 * window, LONGEST_WINDOW) : SHORTEST_WINDOW;
+        allowance->end = now + allowance->window;
+        allowance->lines = 0;
     }
 
-    const uint32_t line = ucs_process->log_lines++;
+    const uint64_t line = allowance->lines++;
 
     if (line == LINES_PER_WINDOW)
-        fputs("weft: leaving out further messages for now. UCX_LOG_LEVEL=info shows all.\n",
+        fputs("weft: leaving out more of the same for now. UCX_LOG_LEVEL=info shows all.\n",
               stderr);
     return line < LINES_PER_WINDOW;
+}
+
+void ucs_log_renew(void)
+{
+    for (size_t i = 0; i < UCS_LOG_KINDS; i++)
+        ucs_process->log_allowances[i].end = 0;
 }
 
 void ucs_log(enum ucs_log_level level, const char *format, ...)
@@ -46,7 +61,7 @@ void ucs_log(enum ucs_log_level level, const char *format, ...)
     for (char *c = line; *c; c++)
         if (iscntrl((unsigned char)*c))
             *c = '?';
-    if (limit >= UCS_LOG_LEVEL_INFO || within_allowance())
+    if (limit >= UCS_LOG_LEVEL_INFO || within_allowance(format))
         fprintf(stderr, "weft: %s\n", line);
     errno = error;
 }

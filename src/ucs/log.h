@@ -20,6 +20,9 @@ extern const char *const ucs_log_levels[];
 void ucs_log(enum ucs_log_level level, const char *format, ...) UCS_PRINTF(2, 3)
     __attribute__((cold));
 
+/* Forgets earlier floods. */
+void ucs_log_renew(void);
+
 #define ucs_error(...) ucs_log(UCS_LOG_LEVEL_ERROR, __VA_ARGS__)
 #define ucs_warn(...) ucs_log(UCS_LOG_LEVEL_WARN, __VA_ARGS__)
 #define ucs_info(...) ucs_log(UCS_LOG_LEVEL_INFO, __VA_ARGS__)

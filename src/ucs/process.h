@@ -9,14 +9,19 @@
 
 #include <pthread.h>
 
+enum {
+    UCS_LOG_KINDS = 251 /* a prime, since the kind is the address of the format */
+};
+
 struct ucs_process {
     _Atomic uint32_t *_Atomic log_level; /* an index into ucs_log_levels */
     struct ucs_pages *pages;             /* published counters */
     pthread_mutex_t descriptors_lock;
     uint8_t *descriptors; /* a bitmap of those that we own */
     size_t descriptor_bytes;
-    _Atomic uint64_t log_window; /* when the current allowance of log lines began */
-    _Atomic uint32_t log_lines;
+    struct ucs_log_allowance {
+        _Atomic uint64_t end, window, lines;
+    } log_allowances[UCS_LOG_KINDS];
 };
 
 extern struct ucs_process *ucs_process;
