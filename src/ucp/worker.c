@@ -72,6 +72,12 @@ static void at_exit(struct ucs_duty *duty)
     ucp_worker_each_ep(worker, ucp_ep_add_to_totals);
 }
 
+/* Makes progress do nothing, or the child would take its parent's messages. */
+static void disown(struct ucs_duty *duty)
+{
+    ucs_container_of(duty, struct ucp_worker, duty)->polling = true;
+}
+
 static ucs_status_t start(struct ucp_worker *worker, const ucp_worker_params_t *params)
 {
     ucs_status_t status = read_params(worker, params);
@@ -106,22 +112,22 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
 
     if (!worker)
         return UCS_ERR_NO_MEMORY;
-    *worker =
-        (struct ucp_worker){.duty = {.serve = ucp_worker_serve, .at_exit = at_exit},
-                            .host = {.handlers = ucp_handlers,
-                                     .config = &context->config,
-                                     .poller = &worker->poller,
-                                     .uid = (uint64_t)context->id << 32 | context->next_worker++,
-                                     .may_sleep = context->features & UCP_FEATURE_WAKEUP,
-                                     .place = ucp_place_data,
-                                     .poll_soon = poll_soon},
-                            .poller.fd = -1,
-                            .timer.watch.fd = -1,
-                            .event_fd = -1,
-                            .signal_fd = -1,
-                            .context = context,
-                            .thread_mode = UCP_FIELD(params, UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                                     thread_mode, UCS_THREAD_MODE_SINGLE)};
+    *worker = (struct ucp_worker){
+        .duty = {.serve = ucp_worker_serve, .at_exit = at_exit, .disown = disown},
+        .host = {.handlers = ucp_handlers,
+                 .config = &context->config,
+                 .poller = &worker->poller,
+                 .uid = (uint64_t)context->id << 32 | context->next_worker++,
+                 .may_sleep = context->features & UCP_FEATURE_WAKEUP,
+                 .place = ucp_place_data,
+                 .poll_soon = poll_soon},
+        .poller.fd = -1,
+        .timer.watch.fd = -1,
+        .event_fd = -1,
+        .signal_fd = -1,
+        .context = context,
+        .thread_mode = UCP_FIELD(params, UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode,
+                                 UCS_THREAD_MODE_SINGLE)};
 
     struct ucs_list *const lists[] = {&worker->finished, &worker->blocked,   &worker->attention,
                                       &worker->backlog,  &worker->failed,    &worker->arrivals,

@@ -26,7 +26,6 @@ static struct background {
     pthread_t thread;
 } background;
 
-/* A forked child has no thread, and must leave its parent's duties alone. */
 static void reset(void)
 {
     background = (struct background){.lifecycle = PTHREAD_MUTEX_INITIALIZER,
@@ -34,10 +33,25 @@ static void reset(void)
     ucs_list_init(&background.duties);
 }
 
+/* A forked child has no thread, and must leave its parent's duties alone. */
+static void after_fork(void)
+{
+    /* Otherwise another thread was changing the list. */
+    if (pthread_mutex_trylock(&background.lifecycle) == 0) {
+        ucs_list_for_each (node, &background.duties) {
+            struct ucs_duty *duty = ucs_container_of(node, struct ucs_duty, list);
+
+            duty->lock.mutex = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+            duty->disown(duty);
+        }
+    }
+    reset();
+}
+
 __attribute__((constructor)) static void prepare(void)
 {
     reset();
-    pthread_atfork(NULL, NULL, reset);
+    pthread_atfork(NULL, NULL, after_fork);
 }
 
 /* With 0, never. */

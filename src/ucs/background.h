@@ -20,6 +20,7 @@ struct ucs_duty {
     /* Both run with the lock held. `serve` returns whether the descriptor can now be waited on. */
     bool (*serve)(struct ucs_duty *duty);
     void (*at_exit)(struct ucs_duty *duty);
+    void (*disown)(struct ucs_duty *duty); /* runs in a forked child */
     uint64_t revisit; /* `serve` may ask to run again after these nanoseconds, under a second */
 
     /* The thread's own. */
@@ -29,7 +30,7 @@ struct ucs_duty {
     struct ucs_list list;
 };
 
-/* Initialise the lock, and set the two callbacks, before starting. */
+/* Initialise the lock, and set the callbacks, before starting. */
 void ucs_duty_init_lock(struct ucs_duty *duty, bool concurrent);
 ucs_status_t ucs_duty_start(struct ucs_duty *duty, int fd);
 /* The thread has left the duty when this returns, and ends with the last one. */

@@ -109,6 +109,8 @@ static struct shm_link *new_link(struct shm_iface *shm, int segment_fd, size_t r
         free(link);
         return NULL;
     }
+    /* A forked child could otherwise write into its parent's ring. */
+    madvise(segment, segment_size(ring_size), MADV_DONTFORK);
     *link = (struct shm_link){.mask = ring_size - 1,
                               .ours = &segment->sides[side],
                               .theirs = &segment->sides[!side],
