@@ -6,10 +6,12 @@
 
 #include "ucs/log.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -53,15 +55,18 @@ static size_t segment_size(size_t ring_size)
 }
 
 /* Gives the length of the address, or 0 if the directory is not set or its name is too long. */
-static socklen_t name_socket(struct sockaddr_un *address, const struct ucs_config *config,
-                             uint64_t uid, bool in_directory)
+static socklen_t name_socket(struct sockaddr_un *address, const struct shm_iface *shm, uint64_t uid,
+                             bool in_directory)
 {
+    const struct ucs_config *config = shm->iface.host->config;
+    const uint64_t host = ucs_container_of(shm->iface.device, struct shm_device, device)->host;
     const size_t size = sizeof(address->sun_path);
 
     *address = (struct sockaddr_un){.sun_family = AF_UNIX};
 
-    const size_t length = (size_t)snprintf(address->sun_path, size, "%s/weft-%016" PRIx64,
-                                           in_directory ? config->shm_directory : "", uid);
+    const size_t length =
+        (size_t)snprintf(address->sun_path, size, "%s/weft-%08" PRIx32 "-%016" PRIx64,
+                         in_directory ? config->shm_directory : "", (uint32_t)host, uid);
 
     if (!in_directory)
         address->sun_path[0] = '\0';
@@ -163,13 +168,13 @@ void shm_disconnect(struct uct_link *base, ucs_status_t status)
 
 /* Dialling */
 
-static int connect_socket(const struct ucs_config *config, uint64_t uid)
+static int connect_socket(const struct shm_iface *shm, uint64_t uid)
 {
     const int fd = open_socket();
     struct sockaddr_un address;
 
     for (int in_directory = 0; fd >= 0 && in_directory < 2; in_directory++) {
-        const socklen_t length = name_socket(&address, config, uid, in_directory);
+        const socklen_t length = name_socket(&address, shm, uid, in_directory);
 
         if (length && connect(fd, (struct sockaddr *)&address, length) == 0)
             return fd;
@@ -199,7 +204,7 @@ ucs_status_t shm_connect(struct uct_iface *iface, const struct uct_dial *dial,
                                   .ring_size =
                                       shm->links < LARGE_RINGS ? SHM_LARGE_RING : SHM_SMALL_RING,
                                   .may_sleep = iface->host->may_sleep};
-    const int socket_fd = connect_socket(iface->host->config, dial->uid);
+    const int socket_fd = connect_socket(shm, dial->uid);
     const int segment_fd =
         socket_fd < 0 ? -1 : ucs_sealed_file("weft-shm", segment_size(request.ring_size));
     struct shm_link *link =
@@ -375,7 +380,7 @@ static ucs_status_t open_listener(struct shm_iface *shm, bool in_directory)
     const struct uct_host *host = shm->iface.host;
     struct ucs_watch *watch = &shm->listeners[in_directory].watch;
     struct sockaddr_un address;
-    const socklen_t length = name_socket(&address, host->config, host->uid, in_directory);
+    const socklen_t length = name_socket(&address, shm, host->uid, in_directory);
 
     errno = ENAMETOOLONG;
     if (length && (watch->fd = open_socket()) >= 0 &&
@@ -389,6 +394,47 @@ static ucs_status_t open_listener(struct shm_iface *shm, bool in_directory)
     return ucs_fail(ucs_errno_status(errno), "cannot listen for shm peers: %m. Check ulimit -n.");
 }
 
+/*
+ * Removes the sockets of this host's killed processes. A living one refuses our type of socket with
+ * EPROTOTYPE. The lock keeps us from finding one that is just being bound.
+ */
+static void clear_directory(const struct shm_iface *shm, DIR *directory)
+{
+    const int probe = ucs_own_fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    struct sockaddr_un address;
+
+    for (const struct dirent *entry; probe >= 0 && (entry = readdir(directory));) {
+        const char *dash = strrchr(entry->d_name, '-');
+        const socklen_t length =
+            dash ? name_socket(&address, shm, strtoull(dash + 1, NULL, 16), true) : 0;
+
+        if (length && strcmp(basename(address.sun_path), entry->d_name) == 0 &&
+            connect(probe, (struct sockaddr *)&address, length) != 0 && errno == ECONNREFUSED)
+            unlink(address.sun_path);
+    }
+    ucs_close_fd(probe);
+}
+
+static ucs_status_t listen_in_directory(struct shm_iface *shm)
+{
+    DIR *directory = opendir(shm->iface.host->config->shm_directory);
+
+    if (directory && flock(dirfd(directory), LOCK_EX | LOCK_NB) == 0)
+        clear_directory(shm, directory);
+    /* Not for ever, since its holder may have been stopped. */
+    for (int i = 0; directory && i < 100 && flock(dirfd(directory), LOCK_SH | LOCK_NB) != 0; i++)
+        usleep(1000);
+
+    const ucs_status_t status = open_listener(shm, true);
+
+    if (directory) {
+        /* A child that was forked meanwhile shares the lock. */
+        flock(dirfd(directory), LOCK_UN);
+        closedir(directory);
+    }
+    return status;
+}
+
 ucs_status_t shm_listen(struct shm_iface *shm)
 {
     ucs_list_init(&shm->callers);
@@ -400,7 +446,7 @@ ucs_status_t shm_listen(struct shm_iface *shm)
     if (status == UCS_OK)
         status = open_listener(shm, false);
     if (status == UCS_OK && *shm->iface.host->config->shm_directory)
-        status = open_listener(shm, true);
+        status = listen_in_directory(shm);
     return status;
 }
 
@@ -409,7 +455,7 @@ void shm_stop_listening(struct shm_iface *shm)
     const struct uct_host *host = shm->iface.host;
     struct sockaddr_un address;
 
-    if (name_socket(&address, host->config, host->uid, true))
+    if (name_socket(&address, shm, host->uid, true))
         unlink(address.sun_path);
     ucs_list_for_each (node, &shm->callers)
         drop_caller(caller_of(node));
