@@ -55,10 +55,11 @@ void ucp_ep_fail(struct ucp_ep *ep, ucs_status_t status, const char *format, ...
             ucp_ep_is_ready(ep) ? "lost" : "cannot reach", ucp_ep_peer_name(ep, peer), reason);
     if (ep->record)
         snprintf(ep->record->last_error, sizeof(ep->record->last_error), "%.159s", reason);
-    if (!(ep->flags & (UCP_EP_CLOSED | UCP_EP_HEARD_BYE))) {
+    if (!(ep->flags & (UCP_EP_CLOSED | UCP_EP_HEARD_BYE)))
         ep->worker->record->endpoints_failed++;
+    /* A living peer keeps the link until both have said goodbye, unless it said otherwise. */
+    if (!(ep->flags & UCP_EP_HEARD_BYE) || !(ep->flags & (UCP_EP_SAID_BYE | UCP_EP_PEER_FORCED)))
         ep->flags |= UCP_EP_PEER_LEFT;
-    }
     ucp_ep_stop(ep, status);
 }
 
@@ -110,6 +111,7 @@ void ucp_ep_end(struct ucp_ep *ep)
     ucp_ep_describe(ep);
     ucp_ep_report_failure(ep);
     /* A worker that is gone will pair no more endpoints, so it need not be remembered. */
+    ep->peer->has_left |= !!(ep->flags & UCP_EP_PEER_LEFT);
     if (ep->flags & UCP_EP_PEER_LEFT && ep->in_peer.next == ep->in_peer.prev)
         ep->peer->next_pair = 0;
     ucp_ep_put(ep);
@@ -127,20 +129,20 @@ void ucp_ep_say_bye_if_done(struct ucp_ep *ep)
         return ucp_ep_stop(ep, UCS_ERR_CANCELED);
     if (!(ep->flags & UCP_EP_SAID_BYE)) {
         ep->flags |= UCP_EP_SAID_BYE;
-        ucp_ep_tell(ep, UCP_MSG_BYE, false, NULL, 0);
+        ucp_ep_tell(ep, UCP_MSG_BYE, UCP_BYE_CLOSED, NULL, 0);
         ucp_ep_flush_for(ep, NULL);
     }
     if ((together || ep->flags & UCP_EP_HEARD_BYE) && !ucp_ep_has_requests(ep))
         ucp_ep_stop(ep, UCS_ERR_CONNECTION_RESET);
 }
 
-void ucp_on_bye(struct uct_link *link, unsigned type, uint64_t leaving, const void *data,
-                size_t length)
+void ucp_on_bye(struct uct_link *link, unsigned type, uint64_t bye, const void *data, size_t length)
 {
     struct ucp_ep *ep = link->owner;
 
     (void)type, (void)data, (void)length;
-    ep->flags |= UCP_EP_HEARD_BYE | (leaving ? UCP_EP_PEER_LEFT : 0);
+    ep->flags |= UCP_EP_HEARD_BYE | (bye == UCP_BYE_LEAVING ? UCP_EP_PEER_LEFT : 0) |
+                 (bye == UCP_BYE_FORCED ? UCP_EP_PEER_FORCED : 0);
     ucp_ep_attend(ep);
 }
 
@@ -148,7 +150,7 @@ static void close_now(struct ucp_ep *ep, struct ucp_request *request)
 {
     /* Best effort: it only keeps the peer's log quiet. */
     if (ep->eager_limit)
-        ucp_link_send(ep->link, UCP_MSG_BYE, false, NULL, 0);
+        ucp_link_send(ep->link, UCP_MSG_BYE, UCP_BYE_FORCED, NULL, 0);
     ucp_ep_stop(ep, UCS_ERR_CANCELED);
     request->flags |= UCP_REQUEST_FORGIVING | UCP_REQUEST_LAST;
     if (ep->link || ucp_ep_has_requests(ep)) {
@@ -237,7 +239,7 @@ static void announce_leave(struct ucp_ep *ep)
     ep->worker->leaving++;
     last->then = count_left;
     last->links_flushed = 0;
-    ucp_ep_tell(ep, UCP_MSG_BYE, true, NULL, 0);
+    ucp_ep_tell(ep, UCP_MSG_BYE, UCP_BYE_LEAVING, NULL, 0);
     ucp_ep_enqueue(ep, &ep->replies, last, ucp_flush_links);
     ucp_request_drop_hold(last, UCS_OK);
 }

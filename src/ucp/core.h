@@ -11,8 +11,7 @@
 #include "ucs/table.h"
 #include "uct/devices.h"
 
-#define HASH_NONFATAL_OOM 1
-#include <uthash.h>
+#include <sys/queue.h>
 
 #pragma GCC visibility push(hidden)
 
@@ -91,7 +90,9 @@ struct ucp_worker {
     struct ucs_pool internal_requests, small_messages;
     struct ucs_table awaited; /* requests that a peer will answer */
     uint32_t next_salt;
-    struct ucp_peer *peers;
+    /* Hashed by uid. Not with uthash, whose 56 bytes for each would make endpoints too dear. */
+    SLIST_HEAD(ucp_peers, ucp_peer) * peers;
+    size_t peer_count, peer_buckets;
     struct ucp_am_handler *am_handlers;
     size_t am_handler_count, am_alignment;
     struct ucs_list am_kept; /* data that handlers have kept */
@@ -115,9 +116,10 @@ struct ucp_worker {
 struct ucp_peer {
     uint64_t uid;
     uint32_t next_pair;
+    bool has_left;               /* as far as its latest endpoint could tell */
     struct ucp_address *address; /* NULL until it is known */
     struct ucs_list endpoints;   /* those that the application has not claimed come first */
-    UT_hash_handle hh;
+    SLIST_ENTRY(ucp_peer) in_bucket;
 };
 
 enum ucp_ep_flags {
@@ -139,6 +141,7 @@ enum ucp_ep_flags {
     UCP_EP_UNFLUSHED_MESSAGES = 1 << 15, /* puts or atomics went as messages */
     UCP_EP_UNFLUSHED_RMA = 1 << 16,      /* puts went to a link with no completion */
     UCP_EP_ADVANCING = 1 << 17,          /* in ucp_ep_advance_flushes */
+    UCP_EP_PEER_FORCED = 1 << 23,        /* it closed its end by force */
     UCP_EP_RECOVERING = 1 << 24,         /* its links are being replaced; nothing is sent */
 };
 
@@ -245,6 +248,8 @@ const char *ucp_address_name(const struct ucp_address *address, char name[UCP_PE
 struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
                               const struct ucp_address *address);
 void ucp_peer_put(struct ucp_worker *worker, struct ucp_peer *peer);
+/* They have no endpoints by now. */
+void ucp_peers_cleanup(struct ucp_worker *worker);
 /* Gives NULL, and lets go of `peer`, when memory is short or `peer` is NULL. */
 struct ucp_ep *ucp_ep_new(struct ucp_worker *worker, struct ucp_peer *peer, uint32_t pair);
 /* Gives it a record, which everything that is counted needs. */

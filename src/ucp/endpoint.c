@@ -3,23 +3,52 @@
 
 #include <stdlib.h>
 
+/* The upper half of a uid is random, and the lower half counts. */
+static struct ucp_peers *bucket_of(const struct ucp_worker *worker, uint64_t uid)
+{
+    return &worker->peers[(uid ^ uid >> 32) % worker->peer_buckets];
+}
+
+/* A table that cannot grow is only slower. */
+static void grow_table(struct ucp_worker *worker)
+{
+    struct ucp_peers *old = worker->peers;
+    const size_t old_size = worker->peer_buckets, size = 2 * old_size + 7;
+    struct ucp_peers *buckets = calloc(size, sizeof(*buckets));
+
+    if (!buckets)
+        return;
+    worker->peers = buckets;
+    worker->peer_buckets = size;
+    for (size_t i = 0; i < old_size; i++) {
+        for (struct ucp_peer *peer; (peer = SLIST_FIRST(&old[i]));) {
+            SLIST_REMOVE_HEAD(&old[i], in_bucket);
+            SLIST_INSERT_HEAD(bucket_of(worker, peer->uid), peer, in_bucket);
+        }
+    }
+    free(old);
+}
+
 struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
                               const struct ucp_address *address)
 {
     struct ucp_peer *peer;
 
-    HASH_FIND(hh, worker->peers, &uid, sizeof(uid), peer);
+    if (worker->peer_count >= 2 * worker->peer_buckets)
+        grow_table(worker);
+    if (!worker->peers)
+        return NULL;
+    peer = SLIST_FIRST(bucket_of(worker, uid));
+    while (peer && peer->uid != uid)
+        peer = SLIST_NEXT(peer, in_bucket);
     if (!peer) {
         peer = calloc(1, sizeof(*peer));
         if (!peer)
             return NULL;
         peer->uid = uid;
         ucs_list_init(&peer->endpoints);
-        HASH_ADD(hh, worker->peers, uid, sizeof(uid), peer);
-        if (!peer->hh.tbl) {
-            free(peer);
-            return NULL;
-        }
+        SLIST_INSERT_HEAD(bucket_of(worker, uid), peer, in_bucket);
+        worker->peer_count++;
     }
     if (address && !peer->address) {
         peer->address = malloc(address->length);
@@ -39,10 +68,22 @@ void ucp_peer_put(struct ucp_worker *worker, struct ucp_peer *peer)
         return;
     free(peer->address);
     peer->address = NULL;
-    if (peer->next_pair)
+    if (peer->next_pair && !peer->has_left)
         return;
-    HASH_DEL(worker->peers, peer);
+    SLIST_REMOVE(bucket_of(worker, peer->uid), peer, ucp_peer, in_bucket);
+    worker->peer_count--;
     free(peer);
+}
+
+void ucp_peers_cleanup(struct ucp_worker *worker)
+{
+    for (size_t i = 0; i < worker->peer_buckets; i++) {
+        for (struct ucp_peer *peer; (peer = SLIST_FIRST(&worker->peers[i]));) {
+            SLIST_REMOVE_HEAD(&worker->peers[i], in_bucket);
+            free(peer);
+        }
+    }
+    free(worker->peers);
 }
 
 void ucp_ep_set_peer(struct ucp_ep *ep, struct ucp_peer *peer)
@@ -135,18 +176,24 @@ void ucp_ep_put(struct ucp_ep *ep)
         ucp_ep_free(ep);
 }
 
+static void each_ep_of(struct ucp_peer *peer, void (*visit)(struct ucp_ep *ep))
+{
+    ucs_list_for_each (node, &peer->endpoints) {
+        const bool last = node->next == &peer->endpoints;
+
+        visit(ucs_container_of(node, struct ucp_ep, in_peer));
+        /* The peer, and so the head of the list, may have gone with its last endpoint. */
+        if (last)
+            break;
+    }
+}
+
 void ucp_worker_each_ep(struct ucp_worker *worker, void (*visit)(struct ucp_ep *ep))
 {
-    struct ucp_peer *peer, *next;
-
-    HASH_ITER (hh, worker->peers, peer, next) {
-        ucs_list_for_each (node, &peer->endpoints) {
-            const bool last = node->next == &peer->endpoints;
-
-            visit(ucs_container_of(node, struct ucp_ep, in_peer));
-            /* The peer, and so the head of the list, may have gone with its last endpoint. */
-            if (last)
-                break;
+    for (size_t i = 0; i < worker->peer_buckets; i++) {
+        for (struct ucp_peer *peer = SLIST_FIRST(&worker->peers[i]), *next; peer; peer = next) {
+            next = SLIST_NEXT(peer, in_bucket);
+            each_ep_of(peer, visit);
         }
     }
 }
@@ -196,6 +243,7 @@ static ucs_status_t create_by_address(struct ucp_worker *worker, const struct uc
     if (!ep && !(ep = ucp_ep_new(worker, peer, peer->next_pair)))
         return UCS_ERR_NO_MEMORY;
     peer->next_pair++;
+    peer->has_left = false;
     if (flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK && address->uid == worker->host.uid)
         ep->flags |= UCP_EP_CROSSED;
     *result = ep;

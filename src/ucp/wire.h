@@ -27,7 +27,7 @@ enum ucp_message {
     UCP_MSG_STREAM,    /* nothing; data */
     UCP_MSG_LONG,      /* the word of a message too long for the link; ucp_long */
     UCP_MSG_LONG_PART, /* nothing; its next bytes */
-    UCP_MSG_BYE,       /* whether the whole worker is going */
+    UCP_MSG_BYE,       /* ucp_bye */
 
     /* These the background thread handles too. */
     UCP_MSG_FIRST_URGENT,
@@ -49,6 +49,12 @@ enum ucp_message {
 };
 
 _Static_assert((int)UCP_MESSAGES <= (int)UCT_TYPES, "transports carry only so many types");
+
+enum ucp_bye {
+    UCP_BYE_CLOSED,
+    UCP_BYE_LEAVING, /* the whole worker is going */
+    UCP_BYE_FORCED
+};
 
 struct ucp_packed_key {
     uint64_t domain;

@@ -159,8 +159,6 @@ static void cancel_ep(struct ucp_ep *ep)
 
 void ucp_worker_destroy(ucp_worker_h worker)
 {
-    struct ucp_peer *peer, *next;
-
     if (ucp_context_is_inherited(worker->context))
         return;
     ucs_duty_stop(&worker->duty);
@@ -172,10 +170,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_tag_cleanup(worker);
     ucp_am_cleanup(worker);
     ucp_worker_each_ep(worker, ucp_ep_free);
-    HASH_ITER (hh, worker->peers, peer, next) {
-        peer->next_pair = 0;
-        ucp_peer_put(worker, peer);
-    }
+    ucp_peers_cleanup(worker);
     while (worker->iface_count) {
         struct uct_iface *iface = worker->ifaces[--worker->iface_count];
 
