@@ -87,7 +87,7 @@ struct ucp_worker {
     unsigned leaving; /* endpoints whose last output has yet to go */
     unsigned fence;   /* counts calls of ucp_worker_fence */
 
-    struct ucs_pool internal_requests, small_messages;
+    struct ucs_pool internal_requests, small_messages[2];
     struct ucs_table awaited; /* requests that a peer will answer */
     uint32_t next_salt;
     /* Hashed by uid. Not with uthash, whose 56 bytes for each would make endpoints too dear. */

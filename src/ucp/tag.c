@@ -2,9 +2,8 @@
 
 #include <stdlib.h>
 
-enum {
-    SMALL_PAYLOAD = 16 /* up to this, an early message comes from a pool, which shrinks again */
-};
+/* Early messages up to these sizes come from pools, which shrink again. */
+static const size_t small_payloads[] = {16, 64};
 
 /* A message that came before its receive. */
 struct ucp_recv_desc {
@@ -75,12 +74,16 @@ UCS_INLINE void receive_whole(struct ucp_request *request, ucp_tag_t tag, const 
         request->result = ucp_data_unpack_pieces(&request->data, data, length);
 }
 
+static struct ucs_pool *pool_for(struct ucp_worker *worker, size_t length)
+{
+    return length > small_payloads[1] ? NULL : &worker->small_messages[length > small_payloads[0]];
+}
+
 static struct ucp_recv_desc *copy_early(struct ucp_ep *ep, ucp_tag_t tag, const void *data,
                                         size_t length)
 {
-    struct ucp_recv_desc *early = length <= SMALL_PAYLOAD
-                                      ? ucs_pool_get(&ep->worker->small_messages)
-                                      : malloc(sizeof(*early) + length);
+    struct ucs_pool *pool = pool_for(ep->worker, length);
+    struct ucp_recv_desc *early = pool ? ucs_pool_get(pool) : malloc(sizeof(*early) + length);
 
     if (!early) {
         ucp_ep_out_of_memory(ep);
@@ -95,10 +98,12 @@ static struct ucp_recv_desc *copy_early(struct ucp_ep *ep, ucp_tag_t tag, const 
 
 static void free_early(struct ucp_worker *worker, struct ucp_recv_desc *early)
 {
+    struct ucs_pool *pool = pool_for(worker, early->length);
+
     if (early->offerer)
         ucp_ep_put(early->offerer);
-    if (early->length <= SMALL_PAYLOAD)
-        ucs_pool_put(&worker->small_messages, early);
+    if (pool)
+        ucs_pool_put(pool, early);
     else
         free(early);
 }
@@ -316,7 +321,8 @@ void ucp_tag_init(struct ucp_worker *worker)
 {
     ucp_match_init(&worker->matcher);
     ucs_list_init(&worker->probed);
-    ucs_pool_init(&worker->small_messages, sizeof(struct ucp_recv_desc) + SMALL_PAYLOAD);
+    for (size_t i = 0; i < ucs_count_of(small_payloads); i++)
+        ucs_pool_init(&worker->small_messages[i], sizeof(struct ucp_recv_desc) + small_payloads[i]);
 }
 
 /* As with UCX, receives that were never matched get no callback: it may name what is gone by now.
@@ -337,5 +343,6 @@ void ucp_tag_cleanup(struct ucp_worker *worker)
     ucs_list_for_each (node, &posted)
         ucp_data_finish(&ucp_request_queued(node)->data);
     ucp_match_cleanup(&worker->matcher);
-    ucs_pool_cleanup(&worker->small_messages);
+    for (size_t i = 0; i < ucs_count_of(small_payloads); i++)
+        ucs_pool_cleanup(&worker->small_messages[i]);
 }
