@@ -291,8 +291,7 @@ ucs_status_t ucp_handshake_dial(struct ucp_worker *worker, const ucp_ep_params_t
     request->watch = (struct ucs_watch){.fd = -1, .ready = on_connected};
     request->sends_client_id = params->flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
 
-    /* The top bit keeps these pairs apart from those that are counted. */
-    const uint32_t pair = (uint32_t)ucs_random() | 1U << 31;
+    const uint32_t pair = (uint32_t)ucs_random() | UCP_PAIR_OF_LISTENER;
     const ucs_status_t status = open_client_socket(request, params);
     struct ucp_ep *ep =
         status == UCS_OK ? ucp_ep_new(worker, ucp_peer_get(worker, 0, NULL), pair) : NULL;
@@ -334,7 +333,7 @@ ucs_status_t ucp_handshake_answer(struct ucp_worker *worker, struct ucp_conn_req
     struct ucp_ep *ep = status != UCS_OK
                             ? NULL
                             : ucp_ep_new(worker, ucp_peer_get(worker, address->uid, address),
-                                         (request->in.greeting.pair ^ 1) | 1U << 31);
+                                         (request->in.greeting.pair ^ 1) | UCP_PAIR_OF_LISTENER);
 
     if (!ep) {
         refuse(request, status == UCS_OK ? UCS_ERR_REJECTED : status);
@@ -342,7 +341,10 @@ ucs_status_t ucp_handshake_answer(struct ucp_worker *worker, struct ucp_conn_req
     }
     request->watch.ready = on_hang_up;
     attach(ep, request, EPOLLIN);
-    send_greeting(request->watch.fd, (struct ucp_greeting){0}, worker->address);
+    errno = EPIPE;
+    if (ep->status == UCS_OK &&
+        !send_greeting(request->watch.fd, (struct ucp_greeting){0}, worker->address))
+        ucp_ep_fail(ep, ucs_errno_status(errno), "%s", strerrordesc_np(errno));
     *result = ep;
     return UCS_OK;
 }

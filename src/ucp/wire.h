@@ -127,6 +127,9 @@ enum ucp_link_role {
     UCP_LINK_RETIRED /* never on the wire */
 };
 
+/* Keeps the pairs that a listener makes apart from those that are counted. */
+#define UCP_PAIR_OF_LISTENER (1U << 31)
+
 struct ucp_hello {
     uint16_t magic;
     uint8_t version, role;

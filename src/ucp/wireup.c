@@ -229,7 +229,8 @@ static ucs_status_t on_accept(struct uct_link *link, const uint8_t bytes[UCT_HEL
     struct ucp_peer *peer = ucp_peer_get(worker, hello.uid, NULL);
     struct ucp_ep *ep = peer ? find_pair(peer, &hello) : NULL;
 
-    if (peer && !ep && hello.role != UCP_LINK_MESSAGES) {
+    /* A listener's client dials only once it has been accepted, so its endpoint has gone. */
+    if (peer && !ep && (hello.role != UCP_LINK_MESSAGES || hello.pair & UCP_PAIR_OF_LISTENER)) {
         ucp_peer_put(worker, peer);
         return UCS_ERR_NOT_CONNECTED;
     }
