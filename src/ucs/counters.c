@@ -47,8 +47,11 @@ static bool have_file(const struct ucs_pages *pages)
 {
     struct stat now;
 
-    return pages->fd >= 0 && fstat(pages->fd, &now) == 0 && now.st_ino == pages->file.st_ino &&
-           now.st_dev == pages->file.st_dev;
+    if (pages->fd < 0)
+        return false;
+    if (fstat(pages->fd, &now) != 0)
+        return errno != EBADF;
+    return now.st_ino == pages->file.st_ino && now.st_dev == pages->file.st_dev;
 }
 
 static void *map_private(void)
@@ -139,7 +142,10 @@ static bool open_pages(struct ucs_pages *pages)
     pages->fd = ucs_move_fd_up(memfd_create(UCS_PAGES_NAME, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (pages->fd >= 0) {
         fcntl(pages->fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL);
-        fstat(pages->fd, &pages->file);
+        if (fstat(pages->fd, &pages->file) != 0) {
+            close(pages->fd);
+            pages->fd = -1;
+        }
     }
     if (add_block(pages) && start_header(pages, pages->blocks))
         return true;
