@@ -53,3 +53,4 @@ include test/gtest/dgram/Makefile.inc
 include test/dgram/Makefile.inc
 include test/vfs/Makefile.inc
 include test/fuzz/Makefile.inc
+include contrib/spark/Makefile.inc

@@ -28,6 +28,7 @@ WEFT_SIM
 WEFT_FUSE
 WEFT_NCURSES
 WEFT_IB
+WEFT_SPARK
 WEFT_GTEST
 
 AC_CONFIG_FILES([Makefile weft.pc:buildlib/weft.pc.in ucx.pc:buildlib/ucx.pc.in])

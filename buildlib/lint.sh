@@ -17,7 +17,7 @@ files() {
 
 case ${1-} in
 format)
-    files '*.[ch]' '*.cc' | xargs clang-format --dry-run --Werror
+    files '*.[ch]' '*.cc' '*.java' | xargs clang-format --dry-run --Werror
     ;;
 tidy)
     # Files that scripts compile borrow a neighbour's flags, and need these beyond them.

@@ -31,6 +31,14 @@ suite() {
     skipped=$((skipped + its_skipped))
 }
 
+# Debian has no Spark. Without one, the plugin's tests are reported as skipped.
+provide_spark() {
+    [[ ! ${SPARK_HOME-} ]] && command -v micromamba >/dev/null || return 0
+    [[ -d $out/spark ]] ||
+        micromamba create -qy -p "$out/spark" -c conda-forge pyspark=4.1.2 || return
+    SPARK_HOME=$(find "$out/spark/lib" -maxdepth 3 -type d -name pyspark) && export SPARK_HOME
+}
+
 # Bear notes the compiler's commands for clang-tidy.
 compile_plain() {
     configure_tree plain "$root" --enable-werror &&
@@ -64,6 +72,7 @@ for stage; do
     [[ $stage =~ ^(plain|asan|tsan|lint)$ ]] || { sed -n '2,7s/^# \?//p' "$0" && exit 2; }
 done
 install_packages '[a-z]+' || exit
+[[ " $* " != *" plain "* ]] || required "get Spark" provide_spark
 
 for stage; do
     case $stage in

@@ -1,0 +1,208 @@
+package org.weft.spark;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import java.io.EOFException;
+import java.io.IOException;
+import java.net.InetAddress;
+import java.net.InetSocketAddress;
+import java.nio.ByteBuffer;
+import java.nio.channels.FileChannel;
+import java.nio.file.Path;
+import java.security.MessageDigest;
+import java.util.ArrayDeque;
+import java.util.HashMap;
+import java.util.Map;
+import java.util.UUID;
+import java.util.concurrent.Executor;
+import org.weft.spark.BufferPool.Lease;
+import org.weft.ucp.Endpoint;
+import org.weft.ucp.Memory;
+import org.weft.ucp.Message;
+import org.weft.ucp.Worker;
+
+/** Sends shuffle blocks, straight from their files, to the executors that ask for them. */
+final class BlockServer {
+    record Segment(Path file, long offset, long length) {}
+
+    interface Resolver {
+        /** Throws if there is no such block. May wait for the disk. */
+        Segment find(String name) throws IOException;
+    }
+
+    /** What one reader may have on its way. A slow one thus holds up only itself. */
+    static final int WINDOW = 16 << 20;
+    /**
+     * Each part counts as at least this, which keeps a thousand readers within vm.max_map_count.
+     */
+    private static final int PART_COST_MIN = 512 << 10;
+    /** Below this, mapping and unmapping cost more than a read. */
+    private static final int MAP_MIN = 128 << 10;
+
+    private static final ByteBuffer NO_DATA = ByteBuffer.allocateDirect(0);
+
+    private final BufferPool pool;
+    private final Executor disk;
+    private final Resolver resolver;
+    private final String secret = UUID.randomUUID().toString();
+    private final int port;
+    /** Only the worker's thread uses this. */
+    private final Map<Endpoint, Reader> readers = new HashMap<>();
+
+    BlockServer(Worker worker, InetAddress address, BufferPool pool, Executor disk,
+                Resolver resolver) throws IOException {
+        this.pool = pool;
+        this.disk = disk;
+        this.resolver = resolver;
+        worker.handle(Protocol.REQUEST, this::onRequest);
+        port = worker.listen(new InetSocketAddress(address, 0), this::onReader).address().getPort();
+    }
+
+    Protocol.Location location(String host) {
+        return new Protocol.Location(host, port, secret);
+    }
+
+    private void onReader(Endpoint endpoint) {
+        readers.put(endpoint, new Reader(endpoint));
+        endpoint.ended().thenRun(() -> readers.remove(endpoint).drop());
+    }
+
+    private void onRequest(Message message) {
+        Reader reader = readers.get(message.sender());
+        try {
+            Protocol.Request request = Protocol.Request.decode(message.header());
+            if (reader == null || message.length() > Protocol.REQUEST_MAX ||
+                !MessageDigest.isEqual(secret.getBytes(UTF_8), request.secret().getBytes(UTF_8)))
+                throw new IOException("it is not from this application");
+            Lease names = pool.lease((int)message.length());
+            message.receive(names.buffer()).whenComplete((done, failure) -> {
+                if (failure == null)
+                    reader.add(request.firstBlock(),
+                               UTF_8.decode(names.buffer()).toString().split("\n"));
+                else
+                    reader.endpoint.abort(new IOException(failure));
+                names.close();
+            });
+        } catch (IOException | RuntimeException e) {
+            message.discard();
+            if (reader != null)
+                reader.endpoint.abort(new IOException("refused a request", e));
+        }
+    }
+
+    private Lease load(Path file, long offset, int length) throws IOException {
+        if (length >= MAP_MIN) {
+            Memory mapping = Memory.map(file, offset, length);
+            return new Lease(mapping.buffer(), mapping::close);
+        }
+        Lease lease = pool.lease(length);
+        try (FileChannel channel = FileChannel.open(file)) {
+            ByteBuffer room = lease.buffer().duplicate();
+            while (room.hasRemaining())
+                if (channel.read(room, offset + room.position()) < 0)
+                    throw new EOFException(file + " is too short");
+            return lease;
+        } catch (IOException | RuntimeException e) {
+            lease.close();
+            throw e;
+        }
+    }
+
+    private static final class Wanted {
+        final long number;
+        final String name;
+        Segment segment;
+        long sent;
+
+        Wanted(long number, String name) {
+            this.number = number;
+            this.name = name;
+        }
+    }
+
+    /** One connection. At most one disk thread at a time works for it. */
+    private final class Reader {
+        final Endpoint endpoint;
+
+        private final ArrayDeque<Wanted> queue = new ArrayDeque<>();
+        private int inFlight;
+        private boolean serving;
+
+        Reader(Endpoint endpoint) {
+            this.endpoint = endpoint;
+        }
+
+        synchronized void add(long firstNumber, String[] names) {
+            for (int i = 0; i < names.length; i++)
+                queue.add(new Wanted(firstNumber + i, names[i]));
+            resume();
+        }
+
+        synchronized void drop() {
+            queue.clear();
+        }
+
+        /** Waiting for half the window wakes a thread once for many parts. */
+        private synchronized void resume() {
+            if (!serving && !queue.isEmpty() && inFlight <= WINDOW / 2) {
+                serving = true;
+                disk.execute(this::serve);
+            }
+        }
+
+        private synchronized Wanted next() {
+            return inFlight < WINDOW ? queue.peek() : null;
+        }
+
+        /** Sends a window's worth at most, and then lets other readers have the thread. */
+        private void serve() {
+            try {
+                Wanted block;
+                for (int spent = 0; spent < WINDOW && (block = next()) != null;)
+                    spent += sendNextPart(block);
+            } finally {
+                synchronized (this) {
+                    serving = false;
+                    resume();
+                }
+            }
+        }
+
+        private int sendNextPart(Wanted block) {
+            Lease data;
+            try {
+                if (block.segment == null)
+                    block.segment = resolver.find(block.name);
+                int length = (int)Math.min(Protocol.PART_MAX, block.segment.length - block.sent);
+                data = load(block.segment.file, block.segment.offset + block.sent, length);
+            } catch (Exception e) { // Scala throws checked exceptions without declaring them.
+                byte[] header = new Protocol.Refusal(block.number, e.toString()).encode();
+                return send(Protocol.REFUSAL, header, new Lease(NO_DATA, () -> {}), true);
+            }
+            byte[] header =
+                new Protocol.Part(block.number, block.sent, block.segment.length).encode();
+            block.sent += data.buffer().remaining();
+            return send(Protocol.PART, header, data, block.sent == block.segment.length);
+        }
+
+        private int send(int type, byte[] header, Lease data, boolean endsBlock) {
+            int cost = Math.max(PART_COST_MIN, data.buffer().remaining());
+            synchronized (this) {
+                inFlight += cost;
+                if (endsBlock)
+                    queue.poll();
+            }
+            endpoint.send(type, header, data.buffer()).whenComplete((done, failure) -> {
+                data.close();
+                // The reader would otherwise wait for this part until its time ran out.
+                if (failure != null)
+                    endpoint.abort(new IOException(failure));
+                synchronized (this) {
+                    inFlight -= cost;
+                    resume();
+                }
+            });
+            return cost;
+        }
+    }
+}

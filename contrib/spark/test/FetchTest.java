@@ -1,0 +1,317 @@
+package org.weft.spark;
+
+import static org.weft.test.Checks.*;
+
+import java.io.File;
+import java.io.FileNotFoundException;
+import java.io.IOException;
+import java.io.InputStream;
+import java.io.UncheckedIOException;
+import java.net.InetAddress;
+import java.net.InetSocketAddress;
+import java.nio.ByteBuffer;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.Collections;
+import java.util.List;
+import java.util.Map;
+import java.util.Random;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.LinkedBlockingQueue;
+import java.util.concurrent.atomic.AtomicInteger;
+import java.util.function.Consumer;
+import java.util.stream.IntStream;
+import org.apache.spark.SparkConf;
+import org.apache.spark.network.buffer.ManagedBuffer;
+import org.apache.spark.network.shuffle.*;
+import org.apache.spark.network.util.MapConfigProvider;
+import org.apache.spark.network.util.TransportConf;
+import org.weft.ucp.*;
+
+/** The server and the fetcher, without a cluster. A block's name is its offset and length. */
+public final class FetchTest implements AutoCloseable, BlockFetchingListener {
+    private static final InetAddress LOOPBACK = InetAddress.getLoopbackAddress();
+    private static final byte[] BYTES = randomBytes(2 * BlockServer.WINDOW + 99);
+    private static final Path FILE = Path.of("shuffle.data");
+    private static final String WHOLE = "0+" + BYTES.length;
+    private static final String RIGHT = "right", NETTY = "Netty";
+
+    private final Worker reader = new Worker();
+    private final Worker holder = new Worker();
+    private final ExecutorService threads = Executors.newCachedThreadPool();
+    private final BufferPool pool = new BufferPool(8 << 20);
+    private final Map<String, String> outcomes = new ConcurrentHashMap<>();
+    private final AtomicInteger callbacks = new AtomicInteger();
+    private final Protocol.Location server =
+        new BlockServer(holder, LOOPBACK, pool, threads, this::find)
+            .location(LOOPBACK.getHostAddress());
+    private final BlockingQueue<Protocol.Location> detours = new LinkedBlockingQueue<>();
+    private final CompletableFuture<Void> unstuck = new CompletableFuture<>();
+    private final List<Worker> mocks = new ArrayList<>();
+    private BlockFetcher fetcher;
+    private String timeout = "120s";
+
+    private FetchTest() throws IOException {}
+
+    public static void main(String[] arguments) throws Exception {
+        Files.write(FILE, BYTES);
+        runAll(FetchTest::new, FetchTest.class);
+    }
+
+    /** Whatever happened, each block had one outcome, and nothing is left in use. */
+    @Override
+    public void close() throws Exception {
+        unstuck.complete(null);
+        eventually("the pool is empty", () -> pool.bytesInUse() == 0);
+        eventually("nothing is mapped",
+                   () -> !Files.readString(Path.of("/proc/self/maps")).contains(FILE.toString()));
+        reader.close();
+        holder.close();
+        mocks.forEach(Worker::close);
+        same(outcomes.size(), callbacks.get());
+    }
+
+    private static BlockServer.Segment parse(String name) {
+        String[] numbers = name.split("\\+");
+        return new BlockServer.Segment(FILE, Long.parseLong(numbers[0]),
+                                       Long.parseLong(numbers[1]));
+    }
+
+    private BlockServer.Segment find(String name) throws IOException {
+        if (name.equals("stuck"))
+            unstuck.join();
+        if (!name.contains("+"))
+            throw new FileNotFoundException(name);
+        return parse(name);
+    }
+
+    private void note(String block, String outcome) {
+        callbacks.incrementAndGet();
+        outcomes.put(block, outcome);
+    }
+
+    @Override
+    public void onBlockFetchSuccess(String block, ManagedBuffer data) {
+        int start = (int)parse(block).offset(), end = start + (int)parse(block).length();
+        try (InputStream stream = data.createInputStream()) {
+            note(block, Arrays.equals(stream.readAllBytes(), Arrays.copyOfRange(BYTES, start, end))
+                            ? RIGHT
+                            : "wrong");
+        } catch (IOException e) {
+            throw new UncheckedIOException(e);
+        }
+    }
+
+    @Override
+    public void onBlockFetchFailure(String block, Throwable cause) {
+        note(block, cause.getMessage());
+    }
+
+    private void start(DownloadFileManager files, List<String> blocks) throws IOException {
+        Map<String, String> settings = Map.of("spark.shuffle.io.connectionTimeout", timeout,
+                                              "spark.shuffle.io.retryWait", "0s");
+        if (fetcher == null)
+            fetcher =
+                new BlockFetcher(reader, pool, threads, threads,
+                                 new TransportConf("shuffle", new MapConfigProvider(settings)),
+                                 executor
+                                 -> executor.equals("unknown") ? null
+                                    : detours.isEmpty()        ? server
+                                                               : detours.remove(),
+                                 fetch -> fetch.blocks().forEach(block -> note(block, NETTY)));
+        fetcher.start(new Fetch("", 0, "1", blocks, this, files, 0));
+    }
+
+    private void expect(String outcome, List<String> blocks) throws Exception {
+        eventually("every block has an outcome", () -> outcomes.keySet().containsAll(blocks));
+        for (String block : blocks)
+            check(outcomes.get(block).contains(outcome), block + ": " + outcomes.get(block));
+    }
+
+    private void fetch(String outcome, String... blocks) throws Exception {
+        start(null, List.of(blocks));
+        expect(outcome, List.of(blocks));
+    }
+
+    /** The next connection goes to a server that answers each request in this way. */
+    private Listener mock(Consumer<Endpoint> answer) throws IOException {
+        Worker worker = new Worker();
+        mocks.add(worker);
+        worker.handle(Protocol.REQUEST, request -> {
+            request.discard();
+            answer.accept(request.sender());
+        });
+        Listener listener = worker.listen(new InetSocketAddress(LOOPBACK, 0), endpoint -> {});
+        detours.add(new Protocol.Location(server.host(), listener.address().getPort(), ""));
+        return listener;
+    }
+
+    private static CompletableFuture<Void> sendPart(Endpoint to, int block, int offset, int length,
+                                                    int size) {
+        return to.send(Protocol.PART, new Protocol.Part(block, offset, size).encode(),
+                       direct(Arrays.copyOfRange(BYTES, offset, offset + length)));
+    }
+
+    private static final class Downloads implements DownloadFileManager {
+        final List<File> made = Collections.synchronizedList(new ArrayList<>());
+
+        @Override
+        public DownloadFile createTempFile(TransportConf conf) {
+            made.add(new File("download" + System.nanoTime()));
+            return new SimpleDownloadFile(made.get(made.size() - 1), conf);
+        }
+
+        @Override
+        public boolean registerTempFileToClean(DownloadFile file) {
+            return true;
+        }
+    }
+
+    void testBlocksOfEverySize() throws Exception {
+        fetch(RIGHT, "5+0", "7+1", "4097+50000", "1+131072", "3+" + Protocol.PART_MAX,
+              "9+" + (Protocol.PART_MAX + 1), WHOLE);
+        same(7L, fetcher.blocksFetched.getCount());
+    }
+
+    void testThousandsOfBlocks() throws Exception {
+        fetch(RIGHT, IntStream.range(0, 3000)
+                         .mapToObj(i -> i + "+" + (1 + i % 700))
+                         .toArray(String[] ::new));
+    }
+
+    void testFetchToDiskHoldsOnePart() throws Exception {
+        Downloads downloads = new Downloads();
+        List<String> blocks = List.of(WHOLE, "11+100", "13+5000000");
+        start(downloads, blocks);
+        eventually("all have come", () -> {
+            check(pool.bytesInUse() < 2 * Protocol.PART_MAX, pool.bytesInUse() + " bytes in use");
+            return outcomes.size() == blocks.size();
+        });
+        expect(RIGHT, blocks);
+        same(blocks.size(), downloads.made.size());
+    }
+
+    void testServerWaitsForSlowReader() throws Exception {
+        BlockingQueue<Message> parts = new LinkedBlockingQueue<>();
+        reader.handle(Protocol.PART, parts::add);
+        Endpoint endpoint = reader.connect(server.resolve());
+        endpoint.send(Protocol.REQUEST, new Protocol.Request(0, server.secret()).encode(),
+                      direct(WHOLE.getBytes()));
+        eventually("a window is offered",
+                   () -> parts.size() >= BlockServer.WINDOW / Protocol.PART_MAX);
+        Thread.sleep(200);
+        same(BlockServer.WINDOW / Protocol.PART_MAX, parts.size());
+        endpoint.abort(new IOException());
+    }
+
+    void testRefusedBlocksGoToNetty() throws Exception {
+        String pastTheEnd = "200+" + BYTES.length;
+        start(null, List.of("missing", "0+9", pastTheEnd, BYTES.length + "+1"));
+        expect(NETTY, List.of("missing", pastTheEnd, BYTES.length + "+1"));
+        expect(RIGHT, List.of("0+9"));
+    }
+
+    void testOtherApplicationsGetNothing() throws Exception {
+        detours.add(new Protocol.Location(server.host(), server.port(), "another secret"));
+        fetch(NETTY, "0+9");
+        same(0L, fetcher.bytesFetched.getCount());
+    }
+
+    void testExecutorWithoutWeftGoesToNetty() throws Exception {
+        fetch(RIGHT, "0+1");
+        fetcher.start(new Fetch("", 0, "unknown", List.of("0+2"), this, null, 0));
+        expect(NETTY, List.of("0+2"));
+    }
+
+    void testDeadExecutorGoesToNetty() throws Exception {
+        fetch(RIGHT, "0+1");
+        start(null, List.of("stuck", "0+2"));
+        holder.close();
+        expect(NETTY, List.of("stuck", "0+2"));
+    }
+
+    void testOnlyMissingBlocksAreRetried() throws Exception {
+        mock(to
+             -> sendPart(to, 0, 0, 10, 10)
+                    .thenCompose(done -> sendPart(to, 1, 0, 1 << 20, 2 << 20))
+                    .thenRun(to::close));
+        fetch(RIGHT, "0+10", "0+" + (2 << 20), "0+30");
+        same(2L, fetcher.blocksRetried.getCount());
+    }
+
+    void testBrokenDownloadIsDeleted() throws Exception {
+        Downloads downloads = new Downloads();
+        mock(to -> sendPart(to, 0, 0, 1 << 20, 2 << 20).thenRun(to::close));
+        start(downloads, List.of("0+" + (2 << 20)));
+        expect(RIGHT, List.of("0+" + (2 << 20)));
+        eventually("the first file is gone", () -> !downloads.made.get(0).exists());
+    }
+
+    void testMisplacedPartsFailAfterTheRetries() throws Exception {
+        mock(to -> sendPart(to, 0, 5, 5, 10));
+        mock(to -> sendPart(to, 0, 0, 11, 10));
+        mock(to -> sendPart(to, 0, 0, 0, -1));
+        mock(to -> sendPart(to, 0, 0, 6, 10).thenRun(() -> sendPart(to, 0, 0, 6, 10)));
+        fetch("out of place", "0+10");
+    }
+
+    void testSilenceFailsAfterTheRetries() throws Exception {
+        timeout = "1s";
+        fetch("silent for 1000 ms", "stuck", "0+1");
+        same(6L, fetcher.blocksRetried.getCount());
+    }
+
+    void testPoolNeverOverlapsAndMendsItself() throws Exception {
+        BufferPool small = new BufferPool(1 << 16);
+        List<BufferPool.Lease> held = new ArrayList<>();
+        Random random = new Random(1);
+        for (int i = 0; i < 3000; i++) {
+            int length = random.nextInt(9000);
+            held.add(small.lease(length));
+            held.get(held.size() - 1).buffer().put(0, randomBytes(length));
+            while (held.size() > (i < 2999 ? random.nextInt(40) : 0))
+                try (BufferPool.Lease lease = held.remove(random.nextInt(held.size()))) {
+                    same(ByteBuffer.wrap(randomBytes(lease.buffer().capacity())), lease.buffer());
+                }
+        }
+        // Only the region, and not a new mapping, has old contents.
+        check(!small.lease(65000).buffer().equals(ByteBuffer.allocate(65000)),
+              "the region is in pieces");
+    }
+
+    void testReleasedBlockCannotBeRead() throws Exception {
+        ManagedBuffer block = new BlockBuffer(pool.lease(10)).retain();
+        InputStream stream = block.createInputStream();
+        block.release();
+        check(stream.read() >= 0, "it ended early");
+        block.release();
+        fails(IOException.class, "released", stream::read);
+        fails(IOException.class, "released", stream::readAllBytes);
+    }
+
+    void testObstaclesAreNamed() {
+        String version = org.apache.spark.package$.MODULE$.SPARK_VERSION();
+        check(OnDriver.findObstacle(new SparkConf(false), version).isEmpty(),
+              "an obstacle by default");
+        check(OnDriver.findObstacle(new SparkConf(false), "5.0.0").orElseThrow().contains("5.0.0"),
+              "version");
+        for (String name : List.of("spark.authenticate", "spark.network.crypto.enabled",
+                                   "spark.ssl.rpc.enabled", "spark.shuffle.service.enabled"))
+            check(OnDriver.findObstacle(new SparkConf(false).set(name, " True "), version)
+                      .orElseThrow()
+                      .contains(name),
+                  name);
+    }
+
+    void testClientPassesOnEveryMethod() throws Exception {
+        for (var method : BlockStoreClient.class.getMethods())
+            if (method.getDeclaringClass() != Object.class)
+                WeftClient.class.getDeclaredMethod(method.getName(), method.getParameterTypes());
+    }
+}
