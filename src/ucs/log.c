@@ -9,7 +9,7 @@ const char *const ucs_log_levels[] = {"fatal", "error", "warn",  "diag", "info",
                                       "req",   "data",  "async", "func", "poll", NULL};
 
 enum {
-    LINES_PER_WINDOW = 20
+    LINES_PER_WINDOW = 100
 };
 #define SHORTEST_WINDOW (2 * UCS_SECOND)
 #define LONGEST_WINDOW (3600 * UCS_SECOND)
