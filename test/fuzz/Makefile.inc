@@ -11,6 +11,21 @@ test_fuzz_tcp_stream_LDADD = $(fuzz_ldadd)
 test_fuzz_tcp_address_SOURCES = test/fuzz/tcp_address.c $(fuzz_driver)
 test_fuzz_tcp_address_LDADD = $(fuzz_ldadd)
 
+FUZZERS += test/fuzz/address test/fuzz/rkey test/fuzz/greeting
+FUZZERS += test/fuzz/messages test/fuzz/shm test/fuzz/settings
+test_fuzz_address_SOURCES = test/fuzz/address.c test/fuzz/worker.h $(fuzz_driver)
+test_fuzz_address_LDADD = $(fuzz_ldadd)
+test_fuzz_rkey_SOURCES = test/fuzz/rkey.c test/fuzz/worker.h $(fuzz_driver)
+test_fuzz_rkey_LDADD = $(fuzz_ldadd)
+test_fuzz_greeting_SOURCES = test/fuzz/greeting.c test/fuzz/worker.h $(fuzz_driver)
+test_fuzz_greeting_LDADD = $(fuzz_ldadd)
+test_fuzz_messages_SOURCES = test/fuzz/messages.c test/fuzz/worker.h $(fuzz_driver)
+test_fuzz_messages_LDADD = $(fuzz_ldadd)
+test_fuzz_shm_SOURCES = test/fuzz/shm.c test/fuzz/worker.h $(fuzz_driver)
+test_fuzz_shm_LDADD = $(fuzz_ldadd)
+test_fuzz_settings_SOURCES = test/fuzz/settings.c $(fuzz_driver)
+test_fuzz_settings_LDADD = $(fuzz_ldadd)
+
 FUZZERS += test/fuzz/dgram
 test_fuzz_dgram_SOURCES = test/fuzz/dgram.c test/gtest/dgram/node.c $(fuzz_driver)
 test_fuzz_dgram_LDADD = $(fuzz_ldadd)
