@@ -54,3 +54,5 @@ include test/dgram/Makefile.inc
 include test/vfs/Makefile.inc
 include test/fuzz/Makefile.inc
 include contrib/spark/Makefile.inc
+include test/gtest/scenarios/Makefile.inc
+include test/scenarios/Makefile.inc

@@ -8,3 +8,15 @@ export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_po
 if ((EUID == 0)); then
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 fi
+
+# write_hpcc_input RANKS. It goes by line: one problem of order 256, in blocks of 32, on 2 by
+# RANKS/2 processes.
+write_hpcc_input() {
+    printf '%s\n' - - HPL.out 8 1 256 1 32 0 1 2 $(($1 / 2)) 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 \
+        0 0 1 8 - 0 0 0 0 >hpccinf.txt
+    rm -f hpccoutf.txt
+}
+
+hpcc_succeeded() {
+    grep -qx Success=1 hpccoutf.txt && ! grep -E 'FAILED|_Errors=[^0]' hpccoutf.txt
+}

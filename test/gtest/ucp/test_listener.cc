@@ -318,6 +318,18 @@ TEST_P(Listener, PortInUseIsBusy)
         one_line(stderr_of([&] { EXPECT_EQ(UCS_ERR_BUSY, listen(handler_params(), &second)); })));
 }
 
+TEST_P(Listener, ClientLearnsOfACloseBeforeItHasConnected)
+{
+    stderr_of([&] {
+        Endpoint &client = dial(*sender);
+        ucp_conn_request_h request = next_request();
+        sender->paused = true;
+        EXPECT_OK(accept(*receiver, request).close(UCP_EP_CLOSE_FLAG_FORCE).wait());
+        sender->paused = false;
+        EXPECT_NE(UCS_OK, client.wait_for_error());
+    });
+}
+
 TEST_P(Listener, StrayConnectionsHarmNobody)
 {
     std::vector<int> strays;
