@@ -354,7 +354,9 @@ void ucp_request_cancel(ucp_worker_h worker, void *handle)
     struct ucp_request *request = ucp_request_of(handle);
 
     ucp_worker_enter(worker);
-    if (request->flags & (UCP_REQUEST_POSTED | UCP_REQUEST_IN_STREAM)) {
+    /* MPICH 5 passes a user's buffer here when it cancels a send to its own rank. */
+    if (request->worker == worker &&
+        request->flags & (UCP_REQUEST_POSTED | UCP_REQUEST_IN_STREAM)) {
         if (request->flags & UCP_REQUEST_POSTED) {
             ucp_match_remove_posted(&request->posted);
             request->info = (ucp_tag_recv_info_t){0};

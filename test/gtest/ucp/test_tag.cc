@@ -380,6 +380,15 @@ TEST_P(Tag, CancellingASendDoesNothing)
     }
 }
 
+TEST_P(Tag, CancellingWhatIsNoRequestDoesNothing)
+{
+    const Bytes before(2048, 0xff);
+    Bytes memory = before;
+
+    ucp_request_cancel(sender->worker, &memory[1024]);
+    EXPECT_TRUE(same(before, memory));
+}
+
 // Matching as two lists that are searched from the front.
 class TagModel : public Tag
 {
