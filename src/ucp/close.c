@@ -35,7 +35,7 @@ static bool is_worth_logging(const struct ucp_ep *ep, ucs_status_t status)
 
     if (status != UCS_ERR_CONNECTION_RESET && status != UCS_ERR_REJECTED)
         return loses_work || !(ep->flags & (UCP_EP_CLOSED | UCP_EP_PEER_LEFT));
-    if (ep->on_error.cb)
+    if (ep->on_error)
         return false;
     return loses_work ||
            (ep->flags & UCP_EP_CLAIMED && !(ep->flags & (UCP_EP_CLOSED | UCP_EP_HEARD_BYE)));
@@ -75,7 +75,7 @@ void ucp_ep_out_of_memory(struct ucp_ep *ep)
 
 void ucp_ep_report_failure(struct ucp_ep *ep)
 {
-    if (!ep->on_error.cb || ep->flags & UCP_EP_CLOSED)
+    if (!ep->on_error || ep->flags & UCP_EP_CLOSED)
         return;
     ucs_list_enlist(&ep->worker->failed, &ep->in_attention);
     ep->worker->has_chores = true;

@@ -178,8 +178,8 @@ struct ucp_ep {
     struct ucp_stream *stream;
     struct ucp_failover *failover; /* NULL until a path has broken */
     struct ucp_conn_request *handshake;
-    ucp_err_handler_t on_error;
-    void *user_data;
+    ucp_err_handler_cb_t on_error;
+    void *user_data; /* also the argument of on_error */
     char *name;
 };
 

@@ -272,8 +272,10 @@ static void apply_params(struct ucp_ep *ep, const ucp_ep_params_t *params)
 {
     const char *name = UCP_FIELD(params, UCP_EP_PARAM_FIELD_NAME, name, NULL);
 
-    if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER)
-        ep->on_error = params->err_handler;
+    if (params->field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER) {
+        ep->on_error = params->err_handler.cb;
+        ep->user_data = params->err_handler.arg;
+    }
     if (params->field_mask & UCP_EP_PARAM_FIELD_USER_DATA)
         ep->user_data = params->user_data;
     if (name) {

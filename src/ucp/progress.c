@@ -226,8 +226,8 @@ unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
         struct ucp_ep *ep = ucs_container_of(worker->failed.next, struct ucp_ep, in_attention);
 
         ucs_list_detach(&ep->in_attention);
-        if (ep->on_error.cb)
-            ep->on_error.cb(ep->on_error.arg, ep, ep->status);
+        if (ep->on_error)
+            ep->on_error(ep->user_data, ep, ep->status);
     }
     for (; ucs_unlikely(worker->has_chores) && !ucs_list_empty(&worker->arrivals); count++)
         ucp_listener_announce(worker);

@@ -152,7 +152,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
 
 static void cancel_ep(struct ucp_ep *ep)
 {
-    ep->on_error.cb = NULL;
+    ep->on_error = NULL;
     ucp_ep_stop(ep, UCS_ERR_CANCELED);
     ucp_ep_end(ep);
 }

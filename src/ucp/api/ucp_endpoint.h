@@ -36,7 +36,7 @@ typedef struct ucp_ep_params {
     const ucp_address_t *address; /* not needed after ucp_ep_create returns */
     ucp_err_handling_mode_t err_mode;
     ucp_err_handler_t err_handler;
-    void *user_data;
+    void *user_data; /* one value with err_handler.arg; if both are given, this wins */
     unsigned flags;
     ucs_sock_addr_t sockaddr;        /* of a listener */
     ucp_conn_request_h conn_request; /* accepts that client */

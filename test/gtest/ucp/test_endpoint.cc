@@ -391,6 +391,26 @@ TEST_P(TwoWorkers, MessagesOutliveTheirSender)
         recv_pattern(*receiver, 8, tag);
 }
 
+TEST_P(TwoWorkers, UserDataReplacesTheArgumentOfTheErrorHandler)
+{
+    static void *argument;
+    auto peer = std::make_unique<Node>();
+    Endpoint &link = sender->connect(*peer, HANDLED);
+    auto params = garbage<ucp_ep_params_t>();
+    params.field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLER | UCP_EP_PARAM_FIELD_USER_DATA;
+    params.err_handler = {[](void *arg, ucp_ep_h, ucs_status_t) { argument = arg; }, &link};
+    params.user_data = &params;
+    argument = nullptr;
+    EXPECT_OK(finish(ucp_ep_modify_nb(link, &params)));
+    Op &sent = tag_send_sync(link, NOTHING, 1);
+    arrival(*peer, 1);
+    peer.reset();
+    progress_until([] { return argument != nullptr; }, "the error handler");
+    EXPECT_EQ(&params, argument);
+    EXPECT_LT(sent.wait(), UCS_OK);
+    link.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
+}
+
 TEST_P(TwoWorkers, DestroyedPeerIsAnError)
 {
     auto peer = std::make_unique<Node>();
