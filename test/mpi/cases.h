@@ -27,6 +27,6 @@ struct test_case {
 
 /* Each list ends with an empty case. */
 extern const struct test_case p2p_cases[], datatype_cases[], collective_cases[], rma_cases[],
-    thread_cases[];
+    shared_cases[], thread_cases[];
 
 #endif

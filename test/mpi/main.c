@@ -1,6 +1,6 @@
 /* An MPI program that checks every byte it receives.
  *
- *   mpi_test            all single-threaded cases
+ *   mpi_test            all cases but "threads" and "shared", which needs a single host
  *   mpi_test PREFIX     the cases whose names start so; "threads" asks for MPI_THREAD_MULTIPLE */
 #include "cases.h"
 
@@ -54,6 +54,8 @@ int main(int argc, char **argv)
         count += run_cases(lists[i], prefix);
     if (threads)
         count += run_cases(thread_cases, prefix);
+    if (strcmp(prefix, "shared") == 0)
+        count += run_cases(shared_cases, prefix);
     CHECK(count > 0);
     MPI_Finalize();
     if (rank == 0)

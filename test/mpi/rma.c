@@ -70,24 +70,30 @@ static void dynamic(void)
 }
 
 /* This bypasses UCP, but the settings of `weft run` must leave it working. */
-static void shared(void)
+static void shared_window(void)
 {
     MPI_Comm host;
     MPI_Win window;
     MPI_Aint size;
-    int *mine, *first, unit, local_rank;
+    int *mine, *theirs, unit, local_ranks;
 
     MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-    MPI_Comm_rank(host, &local_rank);
+    MPI_Comm_size(host, &local_ranks);
+    CHECK(local_ranks == ranks);
     MPI_Win_allocate_shared(sizeof(int), sizeof(int), MPI_INFO_NULL, host, &mine, &window);
-    *mine = 100 + local_rank;
+    *mine = 100 + rank;
     MPI_Win_fence(0, window);
-    MPI_Win_shared_query(window, 0, &size, &unit, &first);
-    CHECK(*first == 100);
+    MPI_Win_shared_query(window, next, &size, &unit, &theirs);
+    CHECK(*theirs == 100 + next);
     MPI_Win_fence(0, window);
     MPI_Win_free(&window);
     MPI_Comm_free(&host);
 }
+
+const struct test_case shared_cases[] = {
+    {"shared/window", shared_window},
+    {0},
+};
 
 enum {
     WORDS = 2000
@@ -218,7 +224,6 @@ const struct test_case rma_cases[] = {
     {"rma/created", created},
     {"rma/allocated", allocated},
     {"rma/dynamic", dynamic},
-    {"rma/shared", shared},
     {"rma/post_start_strided", post_start_strided},
     {"rma/exclusive_lock", exclusive_lock},
     {"rma/atomics", atomics},
