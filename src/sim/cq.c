@@ -111,13 +111,12 @@ static void fire(struct cq *cq)
  * if it names a consumer index that is behind. */
 void cq_check_arm(struct cq *cq)
 {
-    __be32 record;
+    uint32_t arm;
 
-    if (!cq->channel ||
-        !queue_dma(&cq->object, DMA_READ, cq->record + ARM_RECORD, &record, sizeof(record)))
+    if (!cq->channel || !record_read(&cq->object, cq->record + ARM_RECORD, &arm))
         return;
 
-    uint32_t arm = be32toh(record), unseen = (cq->produced - arm) & NUMBER_MASK;
+    uint32_t unseen = (cq->produced - arm) & NUMBER_MASK;
 
     cq->arm_sequence = arm >> 28 & LAST_SEQUENCE;
     cq->solicited_only = arm & MLX5_CQ_DB_REQ_NOT_SOL;
@@ -133,13 +132,10 @@ static bool is_full(const struct cq *cq)
 
 static bool has_room(struct cq *cq)
 {
-    __be32 record;
-
     if (cq->ignore_overrun || !is_full(cq))
         return true;
-    if (!queue_dma(&cq->object, DMA_READ, cq->record, &record, sizeof(record)))
+    if (!record_read(&cq->object, cq->record, &cq->consumed))
         return false;
-    cq->consumed = be32toh(record);
     if (!is_full(cq))
         return true;
     violation(&cq->object, "overrun: its record shows all %u entries unread", cq->size);

@@ -126,28 +126,31 @@ static void fetch(struct qp *qp, uint16_t record, struct ring *rings)
     }
 }
 
-/* Reads the records of many QPs in each system call. */
+/* Reads the records of many QPs in each system call. Pairs of words, as in record_read. */
 static void fetch_all(struct uar *uar, struct ring *rings)
 {
     for (struct qp *next = LIST_FIRST(&uar->qps); next;) {
         struct qp *qps[RECORD_BATCH];
         struct iovec remote[RECORD_BATCH];
-        __be32 records[RECORD_BATCH];
+        __be32 records[RECORD_BATCH][2];
         size_t count = 0;
 
         for (; next && count < RECORD_BATCH; next = LIST_NEXT(next, of_uar), count++) {
             qps[count] = next;
-            remote[count] = (struct iovec){(void *)next->record, sizeof(records[0])};
+            remote[count] = (struct iovec){(void *)(next->record - MLX5_SND_DBR * sizeof(__be32)),
+                                           sizeof(records[0])};
         }
 
         struct iovec local = {records, count * sizeof(records[0])};
         bool complete = process_vm_readv(uar->object.context->pid, &local, 1, remote, count, 0) ==
                         (ssize_t)local.iov_len;
 
-        for (size_t i = 0; i < count; i++)
-            if (complete || queue_dma(&qps[i]->object, DMA_READ, qps[i]->record, &records[i],
-                                      sizeof(records[i])))
-                fetch(qps[i], be32toh(records[i]), rings);
+        for (size_t i = 0; i < count; i++) {
+            uint32_t record = complete ? be32toh(records[i][MLX5_SND_DBR]) : 0;
+
+            if (complete || record_read(&qps[i]->object, qps[i]->record, &record))
+                fetch(qps[i], record, rings);
+        }
     }
 }
 
@@ -292,18 +295,18 @@ void doorbells_audit(void)
 
     LIST_FOREACH (object, &fabric.objects[OBJECT_QP], of_type) {
         struct qp *qp = (struct qp *)object;
-        __be32 record;
+        uint32_t record;
 
         if (qp->state != IBV_QPS_RTS || qp->unrung_since == NEVER ||
-            !queue_dma(object, DMA_READ, qp->record, &record, sizeof(record)))
+            !record_read(object, qp->record, &record))
             continue;
-        if ((uint16_t)be32toh(record) == qp->fetched || is_stopped(object->context->pid)) {
+        if ((uint16_t)record == qp->fetched || is_stopped(object->context->pid)) {
             qp->unrung_since = 0;
         } else if (!qp->unrung_since) {
             qp->unrung_since = fabric.now;
         } else if (fabric.now - qp->unrung_since > DOORBELL_PATIENCE) {
             violation(object, "its doorbell record went from %u to %u with no register write",
-                      qp->fetched, be32toh(record));
+                      qp->fetched, record);
             qp->unrung_since = NEVER;
         }
     }

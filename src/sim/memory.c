@@ -35,6 +35,18 @@ bool queue_dma(struct object *queue, enum direction direction, uint64_t address,
     return false;
 }
 
+/* Reads the whole aligned pair of words: on many x86 CPUs the kernel copies anything shorter byte
+ * by byte, and a counter that carries meanwhile would seem to go back. */
+bool record_read(struct object *queue, uint64_t address, uint32_t *value)
+{
+    __be32 pair[2];
+
+    if (!queue_dma(queue, DMA_READ, address - address % sizeof(pair), pair, sizeof(pair)))
+        return false;
+    *value = be32toh(pair[address / sizeof(pair[0]) % 2]);
+    return true;
+}
+
 struct data_segment data_segment_at(const void *bytes)
 {
     const struct mlx5_wqe_data_seg *segment = bytes;

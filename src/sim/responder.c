@@ -15,19 +15,19 @@ enum {
 
 static bool read_record(struct object *owner, struct receive_queue *queue, uint32_t capacity)
 {
-    __be32 record;
+    uint32_t record;
 
-    if (!queue_dma(owner, DMA_READ, queue->record, &record, sizeof(record)))
+    if (!record_read(owner, queue->record, &record))
         return false;
 
-    uint16_t waiting = be32toh(record) - queue->taken;
+    uint16_t waiting = record - queue->taken;
 
     if (waiting > capacity) {
         violation(owner, "receive queue overrun: %u entries are posted, and it holds %u", waiting,
                   capacity);
-        queue->taken = be32toh(record);
+        queue->taken = record;
     }
-    queue->posted = be32toh(record);
+    queue->posted = record;
     return queue->posted != queue->taken;
 }
 

@@ -301,6 +301,7 @@ bool dma(struct context *context, enum direction direction, uint64_t address, vo
          size_t length);
 bool queue_dma(struct object *queue, enum direction direction, uint64_t address, void *buffer,
                size_t length);
+bool record_read(struct object *queue, uint64_t address, uint32_t *value);
 uint32_t key_value(const struct key *key);
 struct key *key_find(uint32_t value);
 bool key_access(const struct qp *qp, struct data_segment segment, unsigned rights, void *buffer);
