@@ -5,20 +5,21 @@
  * page. Each check below must hold however the program's stores interleave with those reads. */
 #include "sim/sim.h"
 
+#include <dirent.h>
 #include <rdma/mlx5_user_ioctl_cmds.h>
 #include <rdma/mlx5_user_ioctl_verbs.h>
 #include <stdatomic.h>
 #include <sys/uio.h>
+#include <time.h>
 
 enum {
     ARM_REGISTER = 0x20,
     SEND_REGISTERS = 0x800,
     RECORD_BATCH = 64,
+    /* Counted in audits, not in time, which also passes while the whole machine stands still. */
+    DOORBELL_PATIENCE = 5,
     WORD = sizeof(uint64_t)
 };
-
-/* How long a thread may be held up between its record and its doorbell. */
-#define DOORBELL_PATIENCE (2000 * MILLISECOND)
 
 /* What one poll found in one half of a register. */
 struct ring {
@@ -227,8 +228,7 @@ static bool poll_send_registers(struct uar *uar)
         }
     }
     fetch_all(uar, rings);
-    /* A WQE that was copied meanwhile may be fetched already, and the next poll would not know it.
-     */
+    /* Read again: a WQE copied meanwhile may be fetched by now, and unknown to the next poll. */
     for (unsigned half = 0; half < BF_HALVES; half++)
         memcpy(uar->shadow[half], (const void *)head_of(uar, half), BF_HALF);
     if (uar->object.context->dead)
@@ -280,12 +280,31 @@ void doorbells_settle(const struct context *context)
         }
 }
 
-static bool is_stopped(pid_t pid)
+/* Whether a thread is stopped or waits in the kernel, or the process has been starved of CPU time
+ * since it had used *cpu_time. */
+static bool is_held_up(pid_t pid, uint64_t *cpu_time)
 {
-    char state;
+    const uint64_t earlier = *cpu_time;
+    struct timespec used;
+    clockid_t clock;
+    char path[32], state;
     pid_t parent;
+    bool held_up = false;
 
-    return !process_status(pid, &state, &parent) || state == 'T' || state == 't';
+    if (clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &used) != 0)
+        return true;
+    *cpu_time = used.tv_sec * 1000 * MILLISECOND + used.tv_nsec;
+    snprintf(path, sizeof(path), "/proc/%d/task", pid);
+
+    DIR *threads = opendir(path);
+
+    if (!threads)
+        return true;
+    for (const struct dirent *entry; !held_up && (entry = readdir(threads));)
+        held_up = process_status((pid_t)strtol(entry->d_name, NULL, 10), &state, &parent) &&
+                  (strchr("TtD", state) || (state == 'R' && *cpu_time == earlier));
+    closedir(threads);
+    return held_up;
 }
 
 /* Finds work that hardware would never start. */
@@ -297,17 +316,13 @@ void doorbells_audit(void)
         struct qp *qp = (struct qp *)object;
         uint32_t record;
 
-        if (qp->state != IBV_QPS_RTS || qp->unrung_since == NEVER ||
+        if (qp->state != IBV_QPS_RTS || qp->unrung_audits == DOORBELL_PATIENCE ||
             !record_read(object, qp->record, &record))
             continue;
-        if ((uint16_t)record == qp->fetched || is_stopped(object->context->pid)) {
-            qp->unrung_since = 0;
-        } else if (!qp->unrung_since) {
-            qp->unrung_since = fabric.now;
-        } else if (fabric.now - qp->unrung_since > DOORBELL_PATIENCE) {
+        if ((uint16_t)record == qp->fetched || is_held_up(object->context->pid, &qp->cpu_time))
+            qp->unrung_audits = 0;
+        else if (++qp->unrung_audits == DOORBELL_PATIENCE)
             violation(object, "its doorbell record went from %u to %u with no register write",
                       qp->fetched, record);
-            qp->unrung_since = NEVER;
-        }
     }
 }

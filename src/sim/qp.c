@@ -167,7 +167,7 @@ void qp_reset(struct qp *qp)
     qp->inbound = (struct inbound){0};
     qp->rq.posted = qp->rq.taken = qp->fetched = qp->freed = 0;
     qp->next_psn = 0;
-    qp->unrung_since = 0;
+    qp->unrung_audits = 0;
     qp->mmo = qp->mtu_reported = false;
 }
 

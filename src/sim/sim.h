@@ -234,7 +234,8 @@ struct qp {
 
     uint8_t last_wqe[BF_HALF]; /* its BlueFlame copy may still be on the way */
     uint32_t last_wqe_size;
-    uint64_t unrung_since; /* when the record was first seen ahead of the doorbells */
+    unsigned unrung_audits; /* in a row that found the record ahead of the doorbells */
+    uint64_t cpu_time;      /* of its process, at the last of them */
 
     bool scheduled;
     TAILQ_ENTRY(qp) run_link;

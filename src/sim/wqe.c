@@ -226,7 +226,7 @@ struct wqe *wqe_fetch(struct qp *qp, uint16_t record)
     uint32_t count = (uint16_t)(record - qp->fetched);
     uint32_t in_use = (uint16_t)(qp->fetched - qp->freed) + count;
 
-    qp->unrung_since = 0;
+    qp->unrung_audits = 0;
     if (in_use > qp->sq_size) {
         violation(&qp->object, "send queue overrun: %u blocks are posted on a queue of %u", in_use,
                   qp->sq_size);

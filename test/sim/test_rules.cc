@@ -1,8 +1,12 @@
 // Each test breaks a rule, and sees hardware's error or the adapter's report.
 #include "fixture.h"
 
+#include <sched.h>
 #include <sys/shm.h>
+#include <sys/time.h>
+#include <sys/wait.h>
 
+#include <chrono>
 #include <thread>
 
 class Rules : public Sim
@@ -203,6 +207,22 @@ TEST_F(Rules, RecordWithoutDoorbell)
     EXPECT_EQ(Results{}, p.tx.results());
 }
 
+// A parent waits for vfork in the same state as for a page from a slow disk.
+TEST_F(Rules, AThreadHeldUpBeforeItsDoorbellIsFine)
+{
+    Pair p(this);
+    Bytes wqe = p.tx.write(write(8));
+    Bytes stack(256 * KiB);
+
+    p.tx.record();
+    pid_t child = clone([](void *) { return usleep(3200000); }, stack.data() + stack.size(),
+                        CLONE_VFORK | SIGCHLD, nullptr);
+
+    ASSERT_EQ(child, waitpid(child, nullptr, 0));
+    p.tx.ring(wqe);
+    EXPECT_EQ(Results{OK}, p.tx.results());
+}
+
 TEST_F(Rules, DoorbellWithoutRecordOrOnAnotherPage)
 {
     QpOptions plain;
@@ -233,6 +253,39 @@ TEST_F(Rules, BlueFlameCopyMustEqualItsWqe)
     }
     EXPECT_TRUE(reported("differs from it at byte 96"));
     EXPECT_EQ(2, weft_sim("count of=blueflames") - before);
+}
+
+// A copy that lands in the middle of a poll must not be blamed on the next doorbell in its half.
+TEST_F(Rules, CopiesMixedWithPlainDoorbellsAreFine)
+{
+    Pair p(this);
+    std::vector<Qp> idle; // make each poll of the page longer
+
+    idle.reserve(64);
+    while (idle.size() < 64)
+        idle.emplace_back(a);
+
+    auto post = [&](bool copy, uint8_t flags, unsigned pause) {
+        Wqe wqe = to_b(MLX5_OPCODE_RDMA_WRITE).text(pattern(24, p.tx.produced));
+
+        wqe.flags = flags;
+
+        Bytes bytes = p.tx.write(wqe);
+
+        p.tx.record();
+        p.tx.ring(bytes, copy);
+        for (auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(pause);
+             std::chrono::steady_clock::now() < end;)
+            ;
+    };
+
+    for (unsigned round = 0; round < 1000; round++) {
+        post(false, 0, round % 50);
+        post(true, 0, 0);
+        post(false, 0, 80);
+        post(false, MLX5_WQE_CTRL_CQ_UPDATE, 0);
+        ASSERT_EQ(Results{OK}, p.tx.results());
+    }
 }
 
 TEST_F(Rules, BlueFlameRegisterMustNotBeSharedBetweenThreads)
