@@ -20,6 +20,7 @@
 #include <stddef.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
@@ -37,7 +38,7 @@ int __xstat(int version, const char *path, struct stat *status);
 int __fxstat(int version, int fd, struct stat *status);
 int __open_2(const char *path, int flags);
 
-/* To the program, an open device is the file of doorbell pages, so that mmap needs no hook, which
+/* To the program, an open device is the file of doorbell pages, so that mmap needs no help, which
  * UCX's own would bypass. Behind that descriptor stands a socket to the engine. */
 static struct device {
     pid_t owner; /* a child does not inherit it */
@@ -298,6 +299,40 @@ int ioctl(int fd, unsigned long request, ...)
                        &received);
 }
 
+/* These calls wait for the engine (unmap.c), so a signal can interrupt them, as it never does on a
+ * real system. They have had no effect by then. */
+
+int munmap(void *address, size_t length)
+{
+    return (int)TEMP_FAILURE_RETRY(NEXT(munmap)(address, length));
+}
+
+int madvise(void *address, size_t length, int advice)
+{
+    return (int)TEMP_FAILURE_RETRY(NEXT(madvise)(address, length, advice));
+}
+
+int shmdt(const void *address)
+{
+    return (int)TEMP_FAILURE_RETRY(NEXT(shmdt)(address));
+}
+
+void *mmap(void *address, size_t length, int protection, int flags, int fd, off_t offset)
+{
+    return (void *)TEMP_FAILURE_RETRY(NEXT(mmap)(address, length, protection, flags, fd, offset));
+}
+
+void *mremap(void *address, size_t old_length, size_t new_length, int flags, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, flags);
+    void *target = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) ? va_arg(arguments, void *) : NULL;
+    va_end(arguments);
+
+    return (void *)TEMP_FAILURE_RETRY(NEXT(mremap)(address, old_length, new_length, flags, target));
+}
+
 /* The heap. unmap.c sees every other way of giving memory back, and says why not this one. */
 
 static void report_heap_cut(const char *old_end)
@@ -346,6 +381,7 @@ int malloc_trim(size_t padding)
 ALIAS(open64, open);
 ALIAS(__open64_2, __open_2);
 ALIAS(fopen64, fopen);
+ALIAS(mmap64, mmap);
 ALIAS(stat64, stat);
 ALIAS(__xstat64, __xstat);
 ALIAS(fstat64, fstat);

@@ -405,6 +405,30 @@ TEST_F(Rules, RegistrationOfTrimmedHeap)
     EXPECT_TRUE(reported("unmapped after it was registered"));
 }
 
+TEST_F(Rules, SignalsDoNotInterruptUnmaps)
+{
+    Child child([](const Channel &) {
+        const itimerval often = {{0, 100}, {0, 100}}, never = {};
+        const size_t page = getpagesize();
+        struct sigaction no_restart = {};
+
+        no_restart.sa_handler = [](int) {};
+        sigaction(SIGALRM, &no_restart, nullptr);
+        setitimer(ITIMER_REAL, &often, nullptr);
+        for (int i = 0; i < 500; i++) {
+            uint8_t *memory = map_pages(2 * page);
+
+            require(map_pages(page, memory, MAP_FIXED) == memory, "mmap");
+            require(madvise(memory, page, MADV_DONTNEED) == 0, "madvise");
+            require(mremap(memory, 2 * page, page, 0) == memory, "mremap");
+            require(munmap(memory, page) == 0, "munmap");
+        }
+        setitimer(ITIMER_REAL, &never, nullptr);
+    });
+
+    EXPECT_TRUE(child.succeeded());
+}
+
 TEST_F(Rules, AChildsUnmapDoesNotConcernItsParent)
 {
     Child child([&](const Channel &) { munmap(a.memory, Adapter::SIZE); });
