@@ -2,15 +2,19 @@
  *
  * As the ancestor of every program, the engine may reach their memory without privileges. It has a
  * session of its own, so it survives a kill of the job and cleans up; if it is killed itself, its
- * parent does. */
+ * parent does. If both are killed at once, the command dies too, and the next run removes the
+ * files. */
 #include "sim/sim.h"
 
 #include <dirent.h>
 #include <error.h>
+#include <fcntl.h>
+#include <fnmatch.h>
 #include <ftw.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <signal.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -80,11 +84,16 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
     return 0;
 }
 
+static void remove_tree(const char *path)
+{
+    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
 static void clean_up(void)
 {
     kill_descendants();
     if (*directory)
-        nftw(directory, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+        remove_tree(directory);
     *directory = '\0';
 }
 
@@ -107,6 +116,7 @@ static void join_fabric(int engine)
 {
     char ready;
 
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (read(engine, &ready, 1) != 1)
         _exit(SIM_EXIT_FAILURE);
     set_variable(WEFT_SIM_VARIABLE, directory, "");
@@ -124,6 +134,43 @@ static void join_fabric(int engine)
     sim_send(engine, &ready, 1, calls);
 }
 
+/* An engine keeps its directory locked, and then leaves this file there. It names the host, since a
+ * network filesystem does not share such locks. */
+static const char *lock_mark(void)
+{
+    static char mark[HOST_NAME_MAX + sizeof("locked-on-")] = "locked-on-";
+
+    gethostname(mark + strlen("locked-on-"), HOST_NAME_MAX);
+    return mark;
+}
+
+static void remove_abandoned(const char *parent)
+{
+    DIR *entries = opendir(parent);
+
+    if (!entries)
+        return;
+    for (const struct dirent *entry; (entry = readdir(entries));) {
+        if (fnmatch("weft-sim.??????", entry->d_name, 0) != 0)
+            continue;
+
+        char path[PATH_MAX];
+        struct stat status;
+
+        snprintf(path, sizeof(path), "%s/%s", parent, entry->d_name);
+
+        int fd = open(path, O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+
+        if (fd < 0)
+            continue;
+        if (fstat(fd, &status) == 0 && status.st_uid == geteuid() &&
+            faccessat(fd, lock_mark(), F_OK, 0) == 0 && flock(fd, LOCK_EX | LOCK_NB) == 0)
+            remove_tree(path);
+        close(fd);
+    }
+    closedir(entries);
+}
+
 static void create_directory(void)
 {
     const char *parent = getenv("TMPDIR");
@@ -131,12 +178,15 @@ static void create_directory(void)
 
     if (!parent || *parent != '/' || strlen(parent) + sizeof("/weft-sim.XXXXXX") > MAX_DIRECTORY)
         parent = P_tmpdir;
+    remove_abandoned(parent);
     snprintf(path, sizeof(path), "%s/weft-sim.XXXXXX", parent);
     if (!mkdtemp(path))
         error(SIM_EXIT_FAILURE, errno, "cannot create a directory in %s", parent);
     memcpy(directory, path, strlen(path) + 1);
     if (chdir(directory) != 0)
         error(SIM_EXIT_FAILURE, errno, "cannot enter %s", directory);
+    if (flock(open(".", O_DIRECTORY | O_CLOEXEC), LOCK_EX) == 0)
+        mknod(lock_mark(), S_IFREG | 0400, 0);
 }
 
 static void engine_signalled(struct watch *watch)
