@@ -6,10 +6,37 @@ import signal
 import subprocess
 from pathlib import Path
 
-from harness import Case, dump, eventually, is_mounted, main, read_tree, weft
+from harness import WEFT, Case, dump, eventually, is_mounted, main, read_tree, weft
 
 FIRST = "test/top/first"
 LOG_LEVEL = "ucs/global_opts/log_level"
+
+# Some systems keep /dev/fuse for root, so the namespace gets a node with the usual mode.
+AS_NOBODY = """
+mount -t tmpfs -o mode=1777 scratch "$1" && cd "$1"
+mknod -m 666 fuse c 10 229 && mount --bind fuse /dev/fuse
+install "$2" weft
+exec setpriv --reuid 65534 --regid 65534 --clear-groups sh -exc "$3" - "$4" "$5"
+"""
+USER_SESSION = f"""
+mounted() {{ grep -q " $PWD/m fuse.weft .*user_id=65534" /proc/self/mounts; }}
+becomes() {{ for _ in $(seq 600); do mounted && now=mounted || now=gone; [ $now = $1 ] && return; sleep 0.05; done; false; }}
+trap 'mounted && ./weft vfs unmount m || :' EXIT
+./weft vfs mount m
+cat m/$1/command
+echo info > m/$1/{LOG_LEVEL}
+cat m/$1/{LOG_LEVEL}
+[ ! -e m/$2 ]
+./weft vfs unmount m
+becomes gone
+for signal in TERM KILL; do
+    ./weft vfs mount --foreground m &
+    becomes mounted
+    [ -d m/$1 ]
+    kill -$signal $!
+    becomes gone
+done
+"""
 
 
 def as_text(tree):
@@ -79,6 +106,15 @@ class Mount(Case):
         for script in f"cat {theirs.pid}/command", f"ls {theirs.pid}", f"echo info > {theirs.pid}/{LOG_LEVEL}":
             self.assertNotEqual(as_user(script).returncode, 0, script)
         self.assertEqual([(root / str(p.pid) / LOG_LEVEL).read_text() for p in (mine, theirs)], ["info\n", "warn\n"])
+
+    def test_ordinary_user_mounts(self):
+        scratch = self.mount_point()
+        if os.geteuid() != 0 or subprocess.run(["unshare", "--mount", "true"]).returncode:
+            self.skipTest("needs root, to make a mount namespace")
+        mine, theirs = self.publisher("65534"), self.publisher("60002")
+        result = subprocess.run(["unshare", "--mount", "sh", "-exc", AS_NOBODY, "-", scratch, WEFT, USER_SESSION,
+                                 str(mine.pid), str(theirs.pid)], capture_output=True, text=True, timeout=120)
+        self.assertEqual((result.returncode, result.stdout), (0, "publisher\ninfo\n"), result.stderr)
 
     def test_process_killed_while_a_file_is_open(self):
         root = self.mount_point()

@@ -118,7 +118,8 @@ int main(int argc, char **argv)
 
     /* Done here, since the build tree may be closed to that user. */
     if (argc > 1) {
-        const int failed = setuid(strtol(argv[1], NULL, 10)) || prctl(PR_SET_DUMPABLE, 1);
+        const id_t id = strtol(argv[1], NULL, 10);
+        const int failed = setgid(id) || setuid(id) || prctl(PR_SET_DUMPABLE, 1);
 
         assert(!failed);
     }
