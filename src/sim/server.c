@@ -15,7 +15,7 @@
  * for a fraction of the time that it has been idle, within these bounds. A shorter nap would end
  * before that program had got the core back. */
 #define SHORTEST_NAP (16 * MICROSECOND)
-#define LONGEST_NAP MILLISECOND
+#define LONGEST_NAP (16 * MILLISECOND)
 #define AUDIT_PERIOD (500 * MILLISECOND)
 
 enum {
@@ -239,7 +239,7 @@ static uint64_t work(void)
     uint64_t nap = MIN(MAX((fabric.now - last_work) / NAP_FRACTION, SHORTEST_NAP), LONGEST_NAP);
 
     /* Timers are lower bounds, so a QP that retries for ever need not keep the engine awake. */
-    uint64_t soonest = MAX(nap / 4, SHORTEST_NAP);
+    uint64_t soonest = MAX(MIN(nap, MILLISECOND) / 4, SHORTEST_NAP);
 
     return deadline == 0 ? 0 : MIN(nap, MAX(deadline - MIN(deadline, fabric.now), soonest));
 }
