@@ -143,6 +143,21 @@ static void rdma_unusable(struct uct_probe *probe, const char *reason)
             unusable(probe, id, NULL, reason);
 }
 
+/* rdma-core's libraries work only with their own release, and a program may bring its own. */
+static void load_matching_provider(void)
+{
+    void *verbs = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    char directory[PATH_MAX], path[PATH_MAX + 16];
+
+    if (!verbs)
+        return;
+    if (dlinfo(verbs, RTLD_DI_ORIGIN, directory) == 0) {
+        snprintf(path, sizeof(path), "%s/libmlx5.so.1", directory);
+        dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    }
+    dlclose(verbs);
+}
+
 /* The module is opened only where there is an adapter, since it brings libibverbs with it. */
 static void probe_rdma(struct uct_probe *probe)
 {
@@ -157,6 +172,7 @@ static void probe_rdma(struct uct_probe *probe)
     if (glob(path, GLOB_NOSORT, NULL, &adapters) != 0)
         return rdma_unusable(probe, "this host has no RDMA adapter (weft sim provides one)");
     globfree(&adapters);
+    load_matching_provider();
 
     /* Beside the library; programs that link this code in say where instead. */
     const char *directory = secure_getenv("WEFT_MODULE_DIR");
