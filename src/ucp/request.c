@@ -319,8 +319,9 @@ UCS_INLINE void release(void *handle, uint32_t dropped_flags)
     struct ucp_worker *worker = request->worker;
 
     ucp_worker_enter(worker);
+    /* MPI_Comm_connect of MPICH 5 releases a send in its callback, and again after it. */
     if (atomic_load_explicit(&request->status, memory_order_relaxed) == UCS_INPROGRESS ||
-        request->flags & (UCP_REQUEST_IN_CALLBACK | UCP_REQUEST_EXTERNAL))
+        request->flags & (UCP_REQUEST_IN_CALLBACK | UCP_REQUEST_EXTERNAL | UCP_REQUEST_RELEASED))
         request->flags = (request->flags & ~dropped_flags) | UCP_REQUEST_RELEASED;
     else
         ucs_pool_put(&worker->requests, request);

@@ -1,6 +1,8 @@
 // The life of requests, their callbacks, and the older forms of the tag calls.
 #include "ucp/fixture.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <map>
 
@@ -168,6 +170,26 @@ TEST_P(Request, ReleaseInsideTheCallback)
     auto arrange = [](void *request) { static_cast<Area *>(request)->release_in_callback = true; };
     for (size_t size : TYPICAL_SIZES)
         EXPECT_EQ(2, callbacks_after(arrange, size)) << size;
+}
+
+// As MPICH 5 does. If the pool took the request twice, two operations would share it.
+TEST_P(Request, ReleaseAfterReleasingInTheCallback)
+{
+    const char *preload = getenv("LD_PRELOAD");
+    if (dlsym(RTLD_DEFAULT, "__asan_init") || (preload && strstr(preload, "vgpreload")))
+        GTEST_SKIP() << "a memory checker rightly reports the second release";
+    Bytes in = blank(8);
+    Area *twice = recv_nb(in, 1);
+    twice->release_in_callback = true;
+    send_pattern(*ep, 8, 1);
+    progress_until([&] { return twice->callbacks > 0; }, "the callback");
+    ucp_request_release(twice);
+
+    void *first = ucp_request_alloc(receiver->worker);
+    void *second = ucp_request_alloc(receiver->worker);
+    ASSERT_NE(first, second);
+    ucp_request_free(first);
+    ucp_request_free(second);
 }
 
 // A callback inside the call would be lost here, as it is in MPICH: adopt() resets the count.
