@@ -106,7 +106,7 @@ launch() {
 choose_path() {
     local transport=$1 path=$2
 
-    wrapper=(env "UCX_TLS=$transport,self" "$weft" run --no-local)
+    wrapper=(env "UCX_TLS=$transport,self" "$weft" run)
     case $path,$flavor,$transport in
     Weft,*) wrapper+=(--stats) ;;
     UCX,*) wrapper+=(env -u LD_PRELOAD) ;;

@@ -20,13 +20,14 @@ static const struct {
     /* In release 4 only sm can make shared windows. The priority leaves it no others. */
     {"OMPI_MCA_osc", "ucx,sm"},
     {"OMPI_MCA_osc_ucx_priority", "101"},
+    /* MPICH keeps the traffic within a host to itself unless every rank counts as remote. */
     {"MPIR_CVAR_CH4_NETMOD", "ucx"},
+    {"MPIR_CVAR_NOLOCAL", "1"},
 };
 
 struct request {
     char **command;
     bool stats;
-    bool no_local;
 };
 
 static void set_variable(const char *name, const char *value, bool overwrite)
@@ -60,9 +61,6 @@ static error_t parse_option(int key, char *arg, struct argp_state *state)
     case 's':
         request->stats = true;
         return 0;
-    case 'l':
-        request->no_local = true;
-        return 0;
     case ARGP_KEY_ARGS:
         request->command = state->argv + state->next;
         return 0;
@@ -78,8 +76,6 @@ int weft_run_main(int argc, char **argv)
 {
     static const struct argp_option options[] = {
         {"stats", 's', NULL, 0, "At exit, print each process's messages and bytes by transport", 0},
-        {"no-local", 'l', NULL, 0,
-         "Make MPICH 5 use Weft within a host too. Its ranks can then share no memory", 0},
         {0},
     };
     static const struct argp argp = {
@@ -100,9 +96,6 @@ int weft_run_main(int argc, char **argv)
         set_variable(mpi_defaults[i].name, mpi_defaults[i].value, false);
     if (request.stats)
         set_variable("WEFT_STATS", "y", true);
-    /* Never by default: MPICH has one map of ranks to hosts, for routing and for shared windows. */
-    if (request.no_local)
-        set_variable("MPIR_CVAR_NOLOCAL", "1", true);
     follow_open_mpi_ranks(request.stats);
     weft_exec(request.command);
 }
