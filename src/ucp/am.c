@@ -247,12 +247,17 @@ void ucp_on_am(struct uct_link *link, unsigned type, uint64_t word, const void *
 {
     static const struct ucp_am_handler no_handler = {.flags = UCP_AM_FLAG_PERSISTENT_DATA};
     struct ucp_ep *ep = link->owner;
-    const struct ucp_worker *worker = ep->worker;
+    struct ucp_worker *worker = ep->worker;
     const union ucp_am_word am = {word};
     const size_t start = padded(am.header_length);
 
     if (ucs_unlikely(start > length))
         return ucp_ep_reject_message(ep, type);
+    /* A send's callback comes before the answer to it, whose handler MPICH lets reuse its state. */
+    if (ucs_unlikely(!ucs_list_empty(&worker->finished))) {
+        ucp_regions_release(worker);
+        ucp_worker_report_finished(worker);
+    }
 
     const struct ucp_am_handler *handler =
         am.id < worker->am_handler_count ? &worker->am_handlers[am.id] : &no_handler;

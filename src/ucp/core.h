@@ -344,6 +344,8 @@ void ucp_ep_stop_holding(struct ucp_ep *ep);
 /* One round in the background. */
 unsigned ucp_worker_poll(struct ucp_worker *worker, bool descriptors);
 unsigned ucp_worker_run_callbacks(struct ucp_worker *worker);
+/* Only the callbacks of requests. */
+unsigned ucp_worker_report_finished(struct ucp_worker *worker);
 void ucp_worker_set_background(struct ucp_worker *worker, bool background);
 void ucp_worker_drop_backlog(struct ucp_worker *worker);
 

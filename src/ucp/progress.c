@@ -209,7 +209,7 @@ unsigned ucp_worker_poll(struct ucp_worker *worker, bool descriptors)
     return poll_once(worker, descriptors, true);
 }
 
-unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
+unsigned ucp_worker_report_finished(struct ucp_worker *worker)
 {
     struct ucs_list *const last = worker->finished.prev;
     unsigned count = 0;
@@ -222,6 +222,13 @@ unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
         ucs_list_remove(node);
         ucp_request_report(ucp_request_queued(node));
     }
+    return count;
+}
+
+unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
+{
+    unsigned count = ucp_worker_report_finished(worker);
+
     for (; ucs_unlikely(worker->has_chores) && !ucs_list_empty(&worker->failed); count++) {
         struct ucp_ep *ep = ucs_container_of(worker->failed.next, struct ucp_ep, in_attention);
 

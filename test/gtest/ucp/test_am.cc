@@ -105,6 +105,30 @@ protected:
 };
 ON_TRANSPORTS(Am);
 
+TEST_P(Am, SendEndsBeforeTheHandlerOfItsAnswer)
+{
+    const Bytes header, out = pattern(100, 1);
+    Endpoint &back = receiver->connect(*sender);
+    handle(*receiver, ID, take(*receiver));
+    deliver(0, 8);
+    for (int round = 0; round < 3; round++) {
+        Op &sent = am_send(*ep, ID, header, out, UCP_AM_SEND_FLAG_RNDV);
+        handle(*sender, ID + 1, [&](Message &) {
+            EXPECT_TRUE(sent.done());
+            return UCS_OK;
+        });
+        // The end of the send and the answer pile up for one call of progress.
+        sender->paused = sender->worker != receiver->worker;
+        next();
+        Op &answer = am_send(back, ID + 1, header, NOTHING);
+        progress_for(0.002);
+        sender->paused = false;
+        next();
+        EXPECT_OK(answer.wait());
+        EXPECT_OK(sent.wait());
+    }
+}
+
 TEST_P(Am, EverySize)
 {
     handle(*receiver, ID, take(*receiver));
