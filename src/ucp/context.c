@@ -82,7 +82,7 @@ static ucs_status_t start(struct ucp_context *context, const ucp_params_t *param
         context->config = config->settings;
     else if (status == UCS_OK)
         status = ucs_config_read(&context->config, NULL, NULL);
-    if (status != UCS_OK)
+    if (status != UCS_OK || (status = ucs_check_descriptors()) != UCS_OK)
         return status;
     if (!ucp_context_publish(context))
         return UCS_ERR_NO_MEMORY;

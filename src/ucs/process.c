@@ -112,6 +112,25 @@ void ucs_close_fd(int fd)
     errno = error;
 }
 
+ucs_status_t ucs_check_descriptors(void)
+{
+    int fds[8];
+    size_t count = 0;
+
+    while (count < ucs_count_of(fds) && (fds[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
+        count++;
+
+    const ucs_status_t status =
+        count == ucs_count_of(fds)
+            ? UCS_OK
+            : ucs_fail(ucs_errno_status(errno),
+                       "cannot open the descriptors that start-up needs: %m. Raise ulimit -n.");
+
+    while (count)
+        close(fds[--count]);
+    return status;
+}
+
 int ucs_resize_file(int fd, size_t size)
 {
     struct rlimit limit;

@@ -35,6 +35,8 @@ int ucs_own_fd(int fd);
 void ucs_close_fd(int fd);
 /* Renumbers 0 to 2: in a program that has closed stderr, its messages would be written to ours. */
 int ucs_move_fd_up(int fd);
+/* Fails if fewer are left than a worker needs. A search for devices would then miss some. */
+ucs_status_t ucs_check_descriptors(void);
 
 /* Like ftruncate, but passing ulimit -f raises no SIGXFSZ. */
 int ucs_resize_file(int fd, size_t size);
