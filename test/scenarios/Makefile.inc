@@ -5,11 +5,12 @@ test_scenarios_soak_SOURCES = test/scenarios/soak.c
 test_scenarios_soak_LDADD = lib/libucp.la
 test_scenarios_soak_LDFLAGS = -no-install -Wl,-rpath,$(abs_top_builddir)/lib
 
+# Blocks in malloc's thread cache would count as held.
 SOAK_SECONDS = 600
 SOAK_SEED = 1
 .PHONY: soak
 soak: test/scenarios/soak
-	test/scenarios/soak $(SOAK_SECONDS) $(SOAK_SEED)
+	GLIBC_TUNABLES=glibc.malloc.tcache_count=0 test/scenarios/soak $(SOAK_SECONDS) $(SOAK_SEED)
 
 check_PROGRAMS += test/scenarios/failures
 TESTS += test/scenarios/failures

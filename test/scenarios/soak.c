@@ -28,7 +28,8 @@ enum {
     LARGEST = 512 << 10,
     PACE_MS = 4,
     HANG_SECONDS = 30,
-    MEASURES = 4,
+    MEASURES = 5,
+    LARGE_BLOCK = 32 << 10,
 };
 
 enum operation {
@@ -36,6 +37,14 @@ enum operation {
     GET,
     ADD,
     OPERATIONS
+};
+
+/* With only the survivors alive: after a fifth of the run, and at its end. */
+enum census {
+    NO_CENSUS,
+    EARLY,
+    LATE,
+    CENSUSES
 };
 
 /* What a member tells the others. */
@@ -49,8 +58,8 @@ struct seat {
     struct card card;
     _Atomic bool dismissed;
     _Atomic uint64_t operations, losses;
-    /* The least of each measure in the second fifth of the run, and in the last. */
-    size_t early[MEASURES], late[MEASURES];
+    _Atomic enum census census; /* the one under way */
+    size_t least[CENSUSES][MEASURES];
 };
 
 struct exposed {
@@ -71,12 +80,15 @@ struct contact {
     uint8_t buffer[LARGEST];
 };
 
-/* Growth beyond the slack is a leak. That of the memory is what a few links may hold at a time. */
+/* Growth beyond the slack is a leak. The memory may still be filling caches of bounded size. */
 static const struct {
     const char *name;
     size_t slack;
-} measures[MEASURES] = {
-    {"heap bytes", 32 << 10}, {"resident KiB", 1024}, {"mappings", 0}, {"descriptors", 0}};
+} measures[MEASURES] = {{"small blocks", 16 << 10},
+                        {"large blocks", 1 << 20},
+                        {"resident KiB", 1024},
+                        {"mappings", 0},
+                        {"descriptors", 0}};
 
 static struct seat *seats;
 static double start, duration = 3;
@@ -210,7 +222,7 @@ static void tend(unsigned self, unsigned other, bool is_due)
           "the survivors to stay connected");
     if (contact->request)
         return;
-    if (contact->ep && (contact->failed || below(2000) == 0)) {
+    if (contact->ep && (contact->failed || (MAX(self, other) >= SURVIVORS && below(2000) == 0))) {
         seats[self].losses += contact->failed;
         hang_up(contact);
     }
@@ -265,7 +277,7 @@ static size_t resident_kib(void)
 static void measure(size_t least[MEASURES])
 {
     const struct mallinfo2 heap = mallinfo2();
-    const size_t values[MEASURES] = {heap.uordblks + heap.hblkhd, resident_kib(),
+    const size_t values[MEASURES] = {heap.uordblks, heap.hblkhd, resident_kib(),
                                      count_entries("/proc/self/map_files"),
                                      count_entries("/proc/self/fd")};
 
@@ -320,7 +332,7 @@ static void be_member(unsigned self)
     memset(inboxes, 0, sizeof(inboxes));
     for (double due = 0; !seat->dismissed;) {
         const double time = now();
-        const int fifth = (int)((time - start) * 5 / duration);
+        const enum census census = seat->census;
         const bool is_due = time >= due;
         bool busy = ucp_worker_progress(worker);
 
@@ -329,8 +341,8 @@ static void be_member(unsigned self)
         for (unsigned other = 0; other < MEMBERS; other++)
             if (other != self)
                 tend(self, other, is_due && below(3) == 0);
-        if (is_due && self < SURVIVORS && (fifth == 1 || fifth == 4))
-            measure(fifth == 1 ? seat->early : seat->late);
+        if (is_due && census)
+            measure(seat->least[census]);
         if (is_due)
             due = time + PACE_MS * 1e-3;
         if (!busy && ucp_worker_arm(worker) == UCS_OK)
@@ -400,7 +412,44 @@ static bool disturb(unsigned seat, pid_t pid)
     return true;
 }
 
+static void disturb_until(pid_t pids[MEMBERS], double end, unsigned *restarts)
+{
+    for (unsigned i = SURVIVORS; i < MEMBERS; i++)
+        pids[i] = launch(i);
+    while (now() < end) {
+        const unsigned victim = SURVIVORS + (unsigned)below(MEMBERS - SURVIVORS);
+
+        usleep(below(200000));
+        if (disturb(victim, pids[victim])) {
+            usleep(below(20000));
+            pids[victim] = launch(victim);
+            ++*restarts;
+        }
+        for (unsigned i = 0; i < SURVIVORS; i++)
+            check(waitpid(pids[i], NULL, WNOHANG) == 0, "the survivors to survive");
+    }
+    for (unsigned i = SURVIVORS; i < MEMBERS; i++) {
+        kill(pids[i], SIGKILL);
+        await_end(pids[i], true);
+        seats[i].edition |= 1;
+    }
+}
+
 /* A short run has not warmed up, so it only shows that nothing hangs or goes wrong. */
+static bool is_measured(void)
+{
+    return duration >= 60;
+}
+
+static void take_census(enum census census)
+{
+    for (unsigned i = 0; i < SURVIVORS; i++)
+        seats[i].census = census;
+    sleep(is_measured() ? 4 : 0);
+    for (unsigned i = 0; i < SURVIVORS; i++)
+        seats[i].census = NO_CENSUS;
+}
+
 static bool report(unsigned index)
 {
     const struct seat *seat = &seats[index];
@@ -408,10 +457,11 @@ static bool report(unsigned index)
 
     printf("survivor %u: %lu operations, %lu lost endpoints\n", index, seat->operations,
            seat->losses);
-    for (unsigned i = 0; i < MEASURES && duration >= 60; i++) {
-        const bool flat = seat->late[i] && seat->late[i] <= seat->early[i] + measures[i].slack;
+    for (unsigned i = 0; i < MEASURES && is_measured(); i++) {
+        const size_t early = seat->least[EARLY][i], late = seat->least[LATE][i];
+        const bool flat = late && late <= early + measures[i].slack;
 
-        printf("  %-12s %8zu early %8zu late%s\n", measures[i].name, seat->early[i], seat->late[i],
+        printf("  %-12s %8zu early %8zu late%s\n", measures[i].name, early, late,
                flat ? "" : "  GROWS");
         sound &= flat;
     }
@@ -428,27 +478,22 @@ int main(int argc, char **argv)
     srand48(argc > 2 ? strtol(argv[2], NULL, 10) : 1);
     setenv("UCX_NET_DEVICES", "lo", 1);
     setenv("UCX_LOG_LEVEL", "fatal", 0);
+    /* Keeps the few buffers that transports cache from hiding a slow leak. */
+    mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK);
+    mallopt(M_TOP_PAD, 0);
     start = now();
     seats = mmap(NULL, MEMBERS * sizeof(*seats), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS,
                  -1, 0);
     check(seats != MAP_FAILED, "shared memory");
-    for (unsigned i = 0; i < MEMBERS; i++)
+    for (unsigned i = 0; i < SURVIVORS; i++)
         pids[i] = launch(i);
-    while (now() < start + duration) {
-        const unsigned victim = SURVIVORS + (unsigned)below(MEMBERS - SURVIVORS);
-
-        usleep(below(200000));
-        if (disturb(victim, pids[victim])) {
-            usleep(below(20000));
-            pids[victim] = launch(victim);
-            restarts++;
-        }
-        for (unsigned i = 0; i < SURVIVORS; i++)
-            check(waitpid(pids[i], NULL, WNOHANG) == 0, "the survivors to survive");
-    }
-    for (unsigned i = 0; i < MEMBERS; i++)
+    disturb_until(pids, start + duration / 5, &restarts);
+    take_census(EARLY);
+    disturb_until(pids, start + duration, &restarts);
+    take_census(LATE);
+    for (unsigned i = 0; i < SURVIVORS; i++)
         seats[i].dismissed = true;
-    for (unsigned i = 0; i < MEMBERS; i++)
+    for (unsigned i = 0; i < SURVIVORS; i++)
         await_end(pids[i], false);
     printf("%u restarts in %.0f s\n", restarts, duration);
     for (unsigned i = 0; i < SURVIVORS; i++)

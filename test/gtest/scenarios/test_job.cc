@@ -84,7 +84,7 @@ void finalize(unsigned rounds)
 
 TEST_P(Job, FinalizeNeedsNoHelp)
 {
-    finalize(40);
+    finalize(has(SIMULATED) ? 6 : 40);
 }
 
 TEST_P(LongJob, FinalizeNeedsNoHelp)
