@@ -17,6 +17,7 @@ write_hpcc_input() {
     rm -f hpccoutf.txt
 }
 
+# MPIRandomAccess allows itself 1% of errors, and on a crowded host has some without Weft too.
 hpcc_succeeded() {
-    grep -qx Success=1 hpccoutf.txt && ! grep -E 'FAILED|_Errors=[^0]' hpccoutf.txt
+    ! grep -E 'FAILED|^Success=[^1]' hpccoutf.txt && grep -qx Success=1 hpccoutf.txt
 }
