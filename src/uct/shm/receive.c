@@ -88,8 +88,8 @@ static bool tray_is_open(const struct shm_link *link)
 
 static const struct shm_record *record_in_tray(const struct shm_link *link)
 {
-    return (const struct shm_record *)(link->segment->trays[!link->side] + link->head -
-                                       link->their_tray_start);
+    return (const struct shm_record *)(link->segment->trays[!link->side] +
+                                       (link->head - link->their_tray_start));
 }
 
 /* True also for what only receive can judge: a tray, or padding. */
