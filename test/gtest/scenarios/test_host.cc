@@ -253,7 +253,9 @@ TEST_F(Container, SocketsOfKilledProcessesAreClearedAway)
     killed.listen();
     killed.kill();
     EXPECT_EQ(3, files());
-    Node();
+    {
+        Node newcomer;
+    }
     EXPECT_EQ(2, files());
 }
 
