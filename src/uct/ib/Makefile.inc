@@ -33,6 +33,7 @@ if HAVE_MLX5
 libweft_ib_la_SOURCES += \
 	src/uct/ib/mlx5/datapath.c \
 	src/uct/ib/mlx5/dc.c \
+	src/uct/ib/mlx5/doorbell.h \
 	src/uct/ib/mlx5/mlx5.h \
 	src/uct/ib/mlx5/queues.c \
 	src/uct/ib/mlx5/rc.c

@@ -1,7 +1,6 @@
 #include "uct/ib/greeter.h"
 
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -85,10 +84,9 @@ bool ib_peer_unpack(struct ib_peer *peer, const uint8_t *address, size_t length)
 static struct sockaddr_un beacon_name(uint64_t uid, const uint8_t *address, size_t length)
 {
     struct sockaddr_un name = {.sun_family = AF_UNIX};
-    char *cursor = name.sun_path + 1 + sprintf(name.sun_path + 1, "weft-ib-%" PRIx64 "-", uid);
+    static const char prefix[] = "\0weft-ib";
 
-    for (size_t i = 0; i < length; i++)
-        cursor += sprintf(cursor, "%02x", address[i]);
+    memcpy(mempcpy(mempcpy(name.sun_path, prefix, sizeof(prefix)), &uid, sizeof(uid)), address, length);
     return name;
 }
 

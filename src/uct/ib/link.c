@@ -108,7 +108,8 @@ void ib_link_open(struct ib_link *link)
 {
     link->phase = IB_OPEN;
     link->ticks = 0;
-    link->receive_key = ib_receive_key(link->ours.qp_num, link->ours.id << IB_ID_SHIFT);
+    link->own_immediate = link->ours.id << IB_ID_SHIFT;
+    link->own_qp_field = __builtin_bswap32(link->ours.qp_num);
     ib_greet(link, IB_SILENCE);
     ib_link_remind(link); /* so that the host tries again what was refused */
 }
@@ -234,7 +235,7 @@ unsigned ib_link_attend(struct ib_link *link)
     if (link->phase == IB_FAILED)
         return 0;
     link->phase = IB_FAILED;
-    link->receive_key = 0;
+    link->own_qp_field = 0;
     link->iface->base.host->failed(&link->base, link->status, link->reason);
     return 1;
 }
@@ -305,7 +306,7 @@ void ib_link_disconnect(struct uct_link *base, ucs_status_t status)
     struct ib_op *op;
 
     link->owned = false;
-    link->receive_key = 0;
+    link->own_qp_field = 0;
     link->ticks = 0;
     if (link->phase == IB_OPEN && link->sq->done != link->sq->next && !borrows_memory(link->sq))
         linger(link);

@@ -96,9 +96,10 @@ struct ib_link {
     uint32_t sent, send_limit;
     uint32_t immediate; /* names the peer's link */
     uint32_t vector_size;
-    uint64_t receive_key; /* see ib_receive_key; 0 sends its messages down the slow path */
-    uint32_t received, grant_at;
-    uint8_t vector[IB_VECTOR_MAX]; /* a DCT's address, as WQEs carry it */
+    /* As the CQE of a message for it has them. Unless it is open they match none. */
+    uint32_t own_immediate, own_qp_field;
+    uint32_t until_grant, grant_at; /* it has received their difference */
+    uint8_t vector[IB_VECTOR_MAX];  /* a DCT's address, as WQEs carry it */
 
     uint32_t window; /* messages for which buffers are set aside */
     uint32_t parked;
@@ -325,7 +326,6 @@ ucs_status_t ib_salvage(struct uct_link *base, const struct uct_receipt *receipt
     .release = ib_device_release
 #define IB_FAILOVER_OPERATIONS .halt = ib_halt, .receipt = ib_receipt, .salvage = ib_salvage
 #define IB_RC_OPERATIONS                                                                           \
-    .send = ib_rc_send, .reserve = ib_reserve, .commit = ib_rc_commit,                             \
-    .send_pieces = ib_send_pieces, .rma = ib_rc_rma
+    .reserve = ib_reserve, .commit = ib_rc_commit, .send_pieces = ib_send_pieces, .rma = ib_rc_rma
 
 #endif

@@ -88,15 +88,17 @@ UCS_INLINE uint32_t ib_wqe_remote(const struct ib_sq *sq, uint32_t offset, uint6
     return offset + IB_SEGMENT;
 }
 
-/* The first WQE since a poll goes at once. Those after it are a burst, and share doorbells. */
-UCS_INLINE void ib_sq_submit(struct ib_sq *sq)
+/*
+ * The first WQE since a poll goes at once. Those after it are a burst, and share doorbells. This
+ * and what it calls return true, so that a send can end in a jump.
+ */
+UCS_INLINE bool ib_sq_submit(struct ib_sq *sq)
 {
     if (sq->epoch != sq->iface->epoch)
-        ib_sq_ring(sq, true);
-    else if (sq->next - sq->rung >= IB_BURST)
-        ib_sq_ring(sq, false);
-    else if (ucs_list_empty(&sq->held))
-        ib_sq_hold(sq);
+        return ib_sq_ring(sq, true);
+    if (sq->next - sq->rung >= IB_BURST)
+        return ib_sq_ring(sq, false);
+    return !ucs_list_empty(&sq->held) || ib_sq_hold(sq);
 }
 
 /* Any WQE but MMO. The caller has made room, and submits it. */
@@ -146,34 +148,6 @@ UCS_INLINE bool ib_send(struct ib_link *link, unsigned type, uint64_t word, cons
         return false;
     ib_commit(link, type, word, data, length, dc);
     return true;
-}
-
-/* The commonest message, of one word, fits a block and a packet and needs no call. */
-UCS_INLINE bool ib_send_word(struct ib_link *link, unsigned type, uint64_t word, const void *data,
-                             bool dc)
-{
-    struct ib_sq *sq = link->sq;
-    const uint32_t header = IB_SEGMENT + (dc ? IB_SEGMENT : 0);
-    const uint32_t count = htobe32(IB_INLINE_SEGMENT | 2 * IB_WORD);
-    char *wqe = ib_sq_at(sq, sq->next * IB_BLOCK);
-
-    link->sent++;
-    ib_wqe_end(sq, (void *)wqe, IB_OPCODE_SEND, link->immediate | type,
-               header + sizeof(count) + 2 * IB_WORD, IB_FOR_SEND, 2 * IB_WORD, !dc);
-    if (dc)
-        memcpy(wqe + IB_SEGMENT, link->vector, IB_SEGMENT);
-    memcpy(wqe + header, &count, sizeof(count));
-    memcpy(wqe + header + sizeof(count), &word, IB_WORD);
-    memcpy(wqe + header + sizeof(count) + IB_WORD, data, IB_WORD);
-    ib_sq_submit(sq);
-    return true;
-}
-
-UCS_INLINE bool ib_can_send_word(const struct ib_link *link, size_t length, bool dc)
-{
-    return ucs_likely(length == IB_WORD && link->sent != link->send_limit &&
-                      link->sq->next != link->sq->limit &&
-                      (!dc || link->vector_size == IB_SEGMENT));
 }
 
 UCS_INLINE uint32_t ib_rkey(const struct uct_rma *rma)

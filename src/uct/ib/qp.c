@@ -103,19 +103,10 @@ void ib_rc_post(struct ib_link *link, const struct ib_wqe *wqe, enum ib_purpose 
     ib_post(link, wqe, purpose, false);
 }
 
-static UCS_NOINLINE bool send_any(struct ib_link *link, unsigned type, uint64_t word,
-                                  const void *data, size_t length)
-{
-    return ib_send(link, type, word, data, length, false);
-}
-
 bool ib_rc_send(struct uct_link *base, unsigned type, uint64_t word, const void *data,
                 size_t length)
 {
-    struct ib_link *link = ib_link_of(base);
-
-    return ib_can_send_word(link, length, false) ? ib_send_word(link, type, word, data, false)
-                                                 : send_any(link, type, word, data, length);
+    return ib_send(ib_link_of(base), type, word, data, length, false);
 }
 
 void ib_rc_commit(struct uct_link *base, unsigned type, uint64_t word, size_t length)

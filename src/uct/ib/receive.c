@@ -41,7 +41,7 @@ void ib_window_open(struct ib_link *link)
     if (!iface->slots)
         return;
     link->window = can_promise(iface, FIRST_WINDOW + CREDIT_SLOTS) ? FIRST_WINDOW : SMALLEST_WINDOW;
-    link->grant_at = link->window / 2;
+    link->grant_at = link->until_grant = link->window / 2;
     link->ours.credits = (uint16_t)link->window;
     iface->slots_promised += link->window + CREDIT_SLOTS;
 }
@@ -54,17 +54,18 @@ void ib_window_close(struct ib_link *link)
 }
 
 /* A link's window grows with use, from the half of the buffers that new links do not need. */
-void ib_window_slide(struct ib_link *link)
+static void slide_window(struct ib_link *link)
 {
     struct ib_iface *iface = link->iface;
 
-    if (link->window < LARGEST_WINDOW && link->received >= 4 * link->window &&
+    if (link->window < LARGEST_WINDOW && link->grant_at >= 4 * link->window &&
         iface->slots_promised + link->window <= iface->receive_chunks.most / 2 &&
         can_promise(iface, link->window)) {
         iface->slots_promised += link->window;
         link->window *= 2;
     }
-    link->grant_at = link->received + link->window / 2;
+    link->until_grant = link->window / 2;
+    link->grant_at += link->until_grant;
     link->owes_grant = true;
     ib_link_remind(link);
 }
@@ -72,7 +73,7 @@ void ib_window_slide(struct ib_link *link)
 /* Grants wait for the end of the poll, so a reply to the message itself goes first. */
 void ib_window_grant(struct ib_link *link)
 {
-    const uint64_t limit = link->received + link->window;
+    const uint64_t limit = ib_link_received(link) + link->window;
     const struct ib_wqe wqe = {.opcode = IB_OPCODE_SEND,
                                .immediate = link->immediate | IB_CREDIT_FLAG,
                                .header = &limit,
@@ -128,8 +129,15 @@ static void take_credit(struct ib_link *link, const char *data)
         link->send_limit = (uint32_t)limit;
 }
 
-void ib_receive_slowly(struct ib_iface *iface, unsigned slot, uint32_t qp_num, uint32_t immediate,
-                       const char *data, uint32_t length)
+static void deliver(struct ib_link *link, uint32_t immediate, const char *data, uint32_t length)
+{
+    if (--link->until_grant == 0)
+        slide_window(link);
+    ib_deliver(link, immediate, data, length - IB_WORD);
+}
+
+void ib_receive(struct ib_iface *iface, unsigned slot, uint32_t qp_num, uint32_t immediate,
+                const char *data, uint32_t length)
 {
     struct ib_link *link = find_link(iface, qp_num, immediate);
 
@@ -138,7 +146,7 @@ void ib_receive_slowly(struct ib_iface *iface, unsigned slot, uint32_t qp_num, u
         iface->record->strays++;
         if (link) {
             ib_link_fail(link, UCS_ERR_IO_ERROR, "the peer sent a malformed message");
-            link->receive_key = link->ours.qp_num = 0;
+            link->own_qp_field = link->ours.qp_num = 0;
         }
     } else if (link->owned && link->phase != IB_DIALLING && link->phase != IB_FAILED) {
         /* Its first message can overtake a dialler's last greeting. */
@@ -147,7 +155,7 @@ void ib_receive_slowly(struct ib_iface *iface, unsigned slot, uint32_t qp_num, u
         if (immediate & IB_CREDIT_FLAG)
             take_credit(link, data);
         else if (ib_may_deliver(iface))
-            ib_deliver(iface, link, immediate, data, length);
+            deliver(link, immediate, data, length);
         else
             return park(iface, link, slot, immediate, data, length);
     }
@@ -180,7 +188,7 @@ unsigned ib_receive_parked(struct ib_iface *iface)
         if (link) {
             link->parked--;
             if (link->owned)
-                ib_deliver(iface, link, slot->immediate, slot->data, slot->length);
+                deliver(link, slot->immediate, slot->data, slot->length);
         }
         iface->driver->repost(iface, index, !iface->parked);
     }

@@ -2,7 +2,7 @@
  * What a failed RC link had delivered. The peer's QP stopped at some PSN; every WQE that ends at or
  * before it was executed there, and no other was executed whole.
  */
-#include "uct/ib/link.h"
+#include "uct/ib/receive.h"
 
 void ib_halt(struct uct_link *base)
 {
@@ -21,7 +21,8 @@ ucs_status_t ib_receipt(struct uct_link *base, struct uct_receipt *receipt)
         ibv_query_qp(link->sq->qp, &attr, IBV_QP_STATE | IBV_QP_RQ_PSN, &unused) != 0 ||
         attr.qp_state != IBV_QPS_ERR)
         return UCS_ERR_IO_ERROR;
-    *receipt = (struct uct_receipt){link->token ^ 1, attr.rq_psn & IB_PSN_MASK, link->received};
+    *receipt =
+        (struct uct_receipt){link->token ^ 1, attr.rq_psn & IB_PSN_MASK, ib_link_received(link)};
     return UCS_OK;
 }
 

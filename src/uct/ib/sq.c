@@ -162,31 +162,35 @@ void ib_sq_trim(struct ib_sq *sq)
 }
 
 /* The adapter has not seen the newest WQE yet, so it is not too late to ask for its CQE. */
-void ib_sq_ring(struct ib_sq *sq, bool lone)
+bool ib_sq_ring(struct ib_sq *sq, bool lone)
 {
     const struct ib_iface *iface = sq->iface;
+    const bool scarce = iface->budget < iface->signal_below;
 
-    if (sq->wants_signal || sq->next - sq->signalled >= IB_SIGNAL_INTERVAL ||
-        iface->budget < iface->signal_below) {
+    if (scarce || sq->wants_signal || sq->next - sq->signalled >= IB_SIGNAL_INTERVAL) {
         struct ib_control_segment *control = ib_sq_at(sq, sq->last * IB_BLOCK);
 
         control->flags = htole32(IB_SIGNALLED);
         sq->signalled = sq->next;
         sq->wants_signal = false;
         sq->record->outstanding = (uint16_t)(sq->next - sq->done);
+        /* So that the next WQE comes this way too. */
+        if (scarce)
+            ib_sq_trim(sq);
     }
     sq->epoch = iface->epoch;
     show_positions(sq);
-    sq->doorbell(sq, lone);
+    return sq->doorbell(sq, lone);
 }
 
-void ib_sq_hold(struct ib_sq *sq)
+bool ib_sq_hold(struct ib_sq *sq)
 {
     struct ib_iface *iface = sq->iface;
 
     ucs_list_append(&iface->held, &sq->held);
     iface->busy = true;
     iface->base.host->poll_soon(iface->base.host);
+    return true;
 }
 
 static void post_nop(struct ib_sq *sq)

@@ -37,13 +37,21 @@ enum ib_purpose {
 
 struct ib_qp_record {
     uint32_t next_psn; /* of the next WQE; runs freely, so read it with ib_sq_psn */
-    uint16_t sw_pi, hw_ci;
-    uint16_t outstanding, available, unsignalled, path_mtu;
+    uint16_t outstanding, path_mtu;
+    union {
+        struct {
+            uint16_t unsignalled, available, hw_ci, sw_pi;
+        };
+        uint64_t positions;
+    };
     uint64_t bytes, wqes[IB_PURPOSES];
     uint64_t blueflames, doorbells, completions, errors;
     uint32_t qp_num;
     char state[8];
 };
+
+/* Added to `positions`, it counts an unsignalled block. sw_pi is last, since it alone wraps. */
+#define IB_ONE_MORE_BLOCK (UINT64_C(1) - (UINT64_C(1) << 16) + (UINT64_C(1) << 48))
 
 /* What must happen when a WQE completes. Inline sends and puts need none. */
 struct ib_op {
@@ -73,7 +81,7 @@ struct ib_sq {
     struct ib_qp_record *record;
     struct ib_iface *iface;
     /* Hands [rung, next) to the adapter. `lone` is for one small WQE that is not in a burst. */
-    void (*doorbell)(struct ib_sq *sq, bool lone);
+    bool (*doorbell)(struct ib_sq *sq, bool lone);
     volatile uint32_t *doorbell_record;
     struct ucs_list held;     /* in the iface's list while WQEs wait for a doorbell */
     struct ucs_list advanced; /* likewise, while completions wait for their callbacks */
@@ -130,9 +138,9 @@ struct ib_sq *ib_sq_find(const struct ib_iface *iface, uint32_t qp_num);
 bool ib_sq_extend(struct ib_sq *sq);
 /* Gives back the part of the limit that is unused. */
 void ib_sq_trim(struct ib_sq *sq);
-void ib_sq_ring(struct ib_sq *sq, bool lone);
+bool ib_sq_ring(struct ib_sq *sq, bool lone);
 /* Leaves the newest WQEs for the next poll to ring. */
-void ib_sq_hold(struct ib_sq *sq);
+bool ib_sq_hold(struct ib_sq *sq);
 /* Sees to it that all that was posted will be reported. False if there is no room for that now. */
 bool ib_sq_signal(struct ib_sq *sq);
 /* Moves the QP to the error state; `drained` follows. */

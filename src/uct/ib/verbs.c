@@ -73,7 +73,7 @@ static void translate(const struct verbs_iface *iface, struct ib_wqe *wqe,
     request->wr.rdma.rkey = wqe->rkey;
 }
 
-static void doorbell(struct ib_sq *sq, bool lone)
+static bool doorbell(struct ib_sq *sq, bool lone)
 {
     /* Fewer than a burst can be waiting when one more is posted, and then the NOP of a stop. */
     struct ibv_send_wr requests[IB_BURST + 1], *bad;
@@ -91,6 +91,7 @@ static void doorbell(struct ib_sq *sq, bool lone)
     sq->record->doorbells++;
     if ((errno = ibv_post_send(sq->qp, requests, &bad)) != 0)
         ib_link_fail(sq->link, UCS_ERR_IO_ERROR, "cannot post work: %m");
+    return true;
 }
 
 static void flush_reposts(struct verbs_iface *iface)
@@ -143,8 +144,7 @@ static unsigned receive(struct ib_iface *base)
         else if (wc->opcode != IBV_WC_RECV || !(wc->wc_flags & IBV_WC_WITH_IMM))
             ib_receive_failed(base, slot, wc->qp_num, IBV_WC_REM_INV_REQ_ERR);
         else
-            ib_receive_slowly(base, slot, wc->qp_num, wc->imm_data, base->slots[slot].data,
-                              wc->byte_len);
+            ib_receive(base, slot, wc->qp_num, wc->imm_data, base->slots[slot].data, wc->byte_len);
     }
     iface->receives.count = 0;
     return count;
@@ -289,8 +289,8 @@ static ucs_status_t open_iface(struct uct_device *device, struct uct_host *host,
     return ib_iface_open(device, host, &driver, 0, iface);
 }
 
-static const struct uct_transport transport = {IB_LINK_OPERATIONS,     IB_RC_OPERATIONS,
-                                               IB_FAILOVER_OPERATIONS, .poll = poll_iface,
-                                               .open = open_iface,     .id = UCT_RC_VERBS};
+static const struct uct_transport transport = {
+    IB_LINK_OPERATIONS, IB_RC_OPERATIONS,   IB_FAILOVER_OPERATIONS, .send = ib_rc_send,
+    .poll = poll_iface, .open = open_iface, .id = UCT_RC_VERBS};
 
 const struct ib_offer ib_rc_verbs_offer = {&transport, ib_rc_check};

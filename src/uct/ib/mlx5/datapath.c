@@ -1,5 +1,5 @@
 /* Talking to the adapter through memory: doorbells, completions and receive buffers. */
-#include "uct/ib/mlx5/mlx5.h"
+#include "uct/ib/mlx5/doorbell.h"
 
 #include "uct/ib/receive.h"
 
@@ -8,63 +8,21 @@ enum {
     INDEX_MASK = 0xffffff
 };
 
-#if defined(__x86_64__)
-#define TO_DEVICE ""
-#define FROM_DEVICE ""
-#define WRITE_COMBINING "sfence"
-#elif defined(__aarch64__)
-#define TO_DEVICE "dmb oshst"
-#define FROM_DEVICE "dmb oshld"
-#define WRITE_COMBINING "dsb st"
-#endif
-
-/* The adapter sees our earlier stores to memory before our later ones. */
-UCS_INLINE void to_device_barrier(void)
-{
-    __asm__ volatile(TO_DEVICE ::: "memory");
-}
-
-/* Our earlier loads come before our later accesses. */
-UCS_INLINE void from_device_barrier(void)
-{
-    __asm__ volatile(FROM_DEVICE ::: "memory");
-}
-
-/* Orders stores to a register, which the CPU would otherwise gather, hold back and reorder. */
-UCS_INLINE void register_barrier(void)
-{
-    __asm__ volatile(WRITE_COMBINING ::: "memory");
-}
-
-typedef uint64_t segment __attribute__((vector_size(IB_SEGMENT), may_alias));
-
-static void copy_to_register(const struct ib_sq *sq, volatile segment *target)
-{
-    for (uint32_t position = sq->rung; position != sq->next; position++, target += 4) {
-        const segment *block = ib_sq_at(sq, position * IB_BLOCK);
-
-        target[0] = block[0];
-        target[1] = block[1];
-        target[2] = block[2];
-        target[3] = block[3];
-    }
-}
-
 /*
  * BlueFlame saves the adapter a read by writing the WQE itself to the register. Two such copies
  * must never meet there, whereas 8-byte doorbells are atomic.
  */
-void ib_mlx5_doorbell(struct ib_sq *base, bool lone)
+bool ib_mlx5_doorbell(struct ib_sq *base, bool lone)
 {
     const struct ib_mlx5_sq *sq = ucs_container_of(base, struct ib_mlx5_sq, base);
     struct ib_mlx5_iface *iface = ib_mlx5_of(base->iface);
-    void *target = sq->doorbell_register + iface->half;
+    const uint32_t first = base->rung, size = (base->next - first) * IB_BLOCK;
+    char *target = iface->half_size ? (char *)iface->blueflame : sq->doorbell_register;
 
-    to_device_barrier();
-    *base->doorbell_record = htobe32((uint16_t)base->next);
-    register_barrier();
-    if (lone && (base->next - base->rung) * IB_BLOCK <= sq->half_size && base->rung == base->last) {
-        copy_to_register(base, target);
+    begin_doorbell(base, base->next);
+    if (lone && size <= iface->half_size && first == base->last) {
+        for (uint32_t offset = 0; offset < size; offset += IB_BLOCK)
+            copy_block((ib_segment *)(target + offset), ib_sq_at(base, first * IB_BLOCK + offset));
         base->record->blueflames++;
     } else {
         uint64_t start;
@@ -73,28 +31,43 @@ void ib_mlx5_doorbell(struct ib_sq *base, bool lone)
         *(volatile uint64_t *)target = start;
         base->record->doorbells++;
     }
-    /* The next doorbell may come from another thread, on another CPU. */
-    register_barrier();
-    iface->half ^= sq->half_size;
-    base->rung = base->next;
+    end_doorbell(iface);
+    return true;
+}
+
+/* How the next entry's last byte differs from a small message's. The adapter writes it last. */
+UCS_INLINE uint8_t peek(const struct ib_mlx5_cq *cq)
+{
+    const uint8_t difference = *(const volatile uint8_t *)&cq->next->op_own ^ cq->expected;
+
+    from_device_barrier();
+    return difference;
+}
+
+UCS_INLINE bool is_empty(const struct ib_mlx5_cq *cq)
+{
+    return peek(cq) & MLX5_CQE_OWNER_MASK;
+}
+
+static uint32_t index_of(const struct ib_mlx5_cq *cq)
+{
+    return (cq->laps * cq->size + (uint32_t)(cq->next - cq->entries)) & INDEX_MASK;
 }
 
 /* The adapter flips the owner bit on each lap. */
-UCS_INLINE const struct mlx5_cqe64 *next_cqe(const struct ib_mlx5_cq *cq)
+UCS_INLINE void wrap(struct ib_mlx5_cq *cq)
 {
-    const struct mlx5_cqe64 *cqe = &cq->entries[cq->index & (cq->size - 1)];
-    const uint8_t owner = *(const volatile uint8_t *)&cqe->op_own & MLX5_CQE_OWNER_MASK;
-
-    if (owner != !!(cq->index & cq->size))
-        return NULL;
-    from_device_barrier();
-    return cqe;
+    if (cq->next != cq->entries + cq->size)
+        return;
+    cq->next = cq->entries;
+    cq->laps++;
+    cq->expected ^= MLX5_CQE_OWNER_MASK;
 }
 
 UCS_INLINE void release_cqes(const struct ib_mlx5_cq *cq)
 {
     from_device_barrier();
-    cq->record[0] = htobe32(cq->index & INDEX_MASK);
+    cq->record[0] = htobe32(index_of(cq));
 }
 
 UCS_INLINE uint32_t qp_num_of(const struct mlx5_cqe64 *cqe)
@@ -126,21 +99,20 @@ static enum ibv_wc_status status_of(const struct mlx5_err_cqe *cqe)
 UCS_NOINLINE unsigned ib_mlx5_reap(struct ib_iface *base)
 {
     struct ib_mlx5_cq *cq = &ib_mlx5_of(base)->sends;
-    const struct mlx5_cqe64 *cqe;
     unsigned count = 0;
 
-    for (; count < IB_POLL_BUDGET && (cqe = next_cqe(cq)); count++) {
-        const struct mlx5_err_cqe error = *(const struct mlx5_err_cqe *)cqe;
+    for (; count < IB_POLL_BUDGET && !is_empty(cq); count++) {
+        const struct mlx5_cqe64 *cqe = cq->next++;
+        const struct mlx5_err_cqe *error = (const void *)cqe;
         struct ib_sq *sq = ib_sq_find(base, qp_num_of(cqe));
-        const uint16_t index = be16toh(cqe->wqe_counter);
 
-        /* Before the budget returns, since that may be spent at once. */
-        cq->index++;
-        release_cqes(cq);
-        if (sq && error.op_own >> 4 == MLX5_CQE_REQ)
-            ib_sq_completed(sq, index);
+        if (sq && cqe->op_own >> 4 == MLX5_CQE_REQ)
+            ib_sq_completed(sq, be16toh(cqe->wqe_counter));
         else if (sq)
-            ib_sq_failed(sq, index, status_of(&error), error.syndrome, error.vendor_err_synd);
+            ib_sq_failed(sq, be16toh(cqe->wqe_counter), status_of(error), error->syndrome,
+                         error->vendor_err_synd);
+        wrap(cq);
+        release_cqes(cq);
     }
     return count;
 }
@@ -177,93 +149,126 @@ void ib_mlx5_repost(struct ib_iface *base, unsigned slot, bool flush)
         publish_entries(iface);
 }
 
-/* The adapter puts a payload of up to 32 bytes in the CQE itself. */
-UCS_INLINE const char *payload_of(const struct ib_iface *iface, const struct mlx5_cqe64 *cqe,
-                                  unsigned slot)
+static UCS_NOINLINE void receive_slowly(struct ib_iface *iface, const struct mlx5_cqe64 *cqe)
 {
-    return cqe->op_own & MLX5_INLINE_SCATTER_32 ? (const char *)cqe : iface->slots[slot].data;
-}
-
-static UCS_NOINLINE void receive_slowly(struct ib_iface *iface, const struct mlx5_cqe64 *cqe,
-                                        unsigned slot)
-{
-    const unsigned opcode = cqe->op_own >> 4;
+    const unsigned opcode = cqe->op_own >> 4, slot = be16toh(cqe->wqe_counter);
+    const bool is_inside = cqe->op_own & MLX5_INLINE_SCATTER_32;
 
     if (opcode == MLX5_CQE_RESP_SEND_IMM)
-        ib_receive_slowly(iface, slot, qp_num_of(cqe), cqe->imm_inval_pkey,
-                          payload_of(iface, cqe, slot), be32toh(cqe->byte_cnt));
+        ib_receive(iface, slot, qp_num_of(cqe), cqe->imm_inval_pkey,
+                   is_inside ? (const char *)cqe : iface->slots[slot].data, be32toh(cqe->byte_cnt));
     else
         ib_receive_failed(iface, slot, qp_num_of(cqe),
                           opcode == MLX5_CQE_RESP_ERR ? status_of((const void *)cqe)
                                                       : IBV_WC_REM_INV_REQ_ERR);
 }
 
-UCS_INLINE unsigned receive(struct ib_mlx5_iface *iface, const struct mlx5_cqe64 *cqe)
+/* The slot is linked before its message is handled, but the adapter only hears of that later. */
+UCS_INLINE void receive(struct ib_mlx5_iface *iface, const struct mlx5_cqe64 *cqe, bool is_inside)
 {
     struct ib_iface *base = &iface->base;
-    const uint32_t first = iface->receives.index;
+    const uint32_t immediate = cqe->imm_inval_pkey, length = be32toh(cqe->byte_cnt) - IB_WORD;
+    const unsigned slot = be16toh(cqe->wqe_counter);
+    struct ib_link *link = base->links[immediate >> IB_ID_SHIFT & base->link_mask];
+
+    if (ucs_unlikely(!link || (immediate ^ link->own_immediate) >= UCT_TYPES ||
+                     (le32toh(cqe->sop_drop_qpn) ^ link->own_qp_field) > UINT8_MAX ||
+                     length > IB_MESSAGE_MAX || link->until_grant == 1))
+        return receive_slowly(base, cqe);
+    link->until_grant--;
+    link_entry(&iface->srq, slot);
+    ib_deliver(link, immediate, is_inside ? (const char *)cqe : base->slots[slot].data, length);
+}
+
+/* Each batch of buffers goes back before the next batch of messages is handled. */
+static UCS_NOINLINE void end_batch(struct ib_mlx5_iface *iface)
+{
+    wrap(&iface->receives);
+    publish_entries(iface);
+}
+
+/* Returns false at the end of a batch. The ring starts on a page, so its addresses tell that. */
+UCS_INLINE bool step(struct ib_mlx5_iface *iface)
+{
+    if (ucs_likely((uintptr_t)++iface->receives.next %
+                   (IB_REPOST_BATCH * sizeof(struct mlx5_cqe64))))
+        return true;
+    end_batch(iface);
+    return false;
+}
+
+unsigned ib_mlx5_receive(struct ib_iface *base)
+{
+    struct ib_mlx5_iface *iface = ib_mlx5_of(base);
+    unsigned count = 0;
+
+    for (; count < IB_POLL_BUDGET && !is_empty(&iface->receives); count++, step(iface))
+        receive_slowly(base, iface->receives.next);
+    return count;
+}
+
+static UCS_NOINLINE unsigned poll_all(struct ib_iface *base)
+{
+    const unsigned received = ib_may_deliver(base) ? 0 : ib_mlx5_receive(base);
+
+    return ib_iface_end_poll(base, received + ib_mlx5_reap(base));
+}
+
+/* True if it is done, and needs no poll_all. */
+UCS_INLINE bool end_poll(struct ib_mlx5_iface *iface)
+{
+    if (ucs_unlikely(!is_empty(&iface->sends) || iface->base.busy))
+        return false;
+    iface->base.epoch++;
+    return true;
+}
+
+/* The adapter puts a payload of up to 32 bytes in the CQE itself. */
+static UCS_NOINLINE unsigned poll_messages(struct ib_mlx5_iface *iface, uint8_t difference)
+{
+    unsigned batches = IB_POLL_BUDGET / IB_REPOST_BATCH;
 
     do {
-        const unsigned slot = be16toh(cqe->wqe_counter);
-        const uint32_t immediate = cqe->imm_inval_pkey, length = be32toh(cqe->byte_cnt);
-        struct ib_link *link = ib_receiver_of(base, qp_num_of(cqe), immediate, length);
+        const struct mlx5_cqe64 *cqe = iface->receives.next;
 
-        /* The buffers of the last batch stand in for those of this one before it is handled. */
-        if (iface->receives.index % IB_REPOST_BATCH == 0)
-            publish_entries(iface);
-        if (ucs_likely(link && cqe->op_own >> 4 == MLX5_CQE_RESP_SEND_IMM &&
-                       ib_may_deliver(base))) {
-            ib_deliver(base, link, immediate, payload_of(base, cqe, slot), length);
-            link_entry(&iface->srq, slot);
-        } else {
-            receive_slowly(base, cqe, slot);
-        }
-    } while (++iface->receives.index % IB_POLL_BUDGET && (cqe = next_cqe(&iface->receives)));
-    return iface->receives.index - first;
-}
-
-UCS_NOINLINE unsigned ib_mlx5_receive(struct ib_iface *base)
-{
-    const struct mlx5_cqe64 *cqe = next_cqe(&ib_mlx5_of(base)->receives);
-
-    return cqe ? receive(ib_mlx5_of(base), cqe) : 0;
-}
-
-static UCS_NOINLINE unsigned poll_all(struct ib_mlx5_iface *iface, const struct mlx5_cqe64 *cqe)
-{
-    unsigned count = cqe ? receive(iface, cqe) : 0;
-
-    if (next_cqe(&iface->sends))
-        count += ib_mlx5_reap(&iface->base);
-    return ib_iface_end_poll(&iface->base, count);
+        if (ucs_likely(difference == 0))
+            receive(iface, cqe, true);
+        else if (difference == MLX5_INLINE_SCATTER_32)
+            receive(iface, cqe, false);
+        else
+            receive_slowly(&iface->base, cqe);
+    } while ((step(iface) || --batches) &&
+             !((difference = peek(&iface->receives)) & MLX5_CQE_OWNER_MASK));
+    return end_poll(iface) ? 1 : 1 + poll_all(&iface->base);
 }
 
 /* An empty poll saves no register. */
 unsigned ib_mlx5_poll(struct uct_iface *base)
 {
     struct ib_mlx5_iface *iface = ib_mlx5_of(ib_iface_of(base));
-    const struct mlx5_cqe64 *cqe = next_cqe(&iface->receives);
+    const uint8_t difference = peek(&iface->receives);
 
-    if (cqe || next_cqe(&iface->sends) || iface->base.busy || iface->base.parked)
-        return poll_all(iface, cqe);
-    iface->base.epoch++;
-    return 0;
+    if (ucs_unlikely(!ib_may_deliver(&iface->base)))
+        return poll_all(&iface->base);
+    if (!(difference & MLX5_CQE_OWNER_MASK))
+        return poll_messages(iface, difference);
+    return end_poll(iface) ? 0 : poll_all(&iface->base);
 }
 
 /* The request names our index, so the event comes at once if a CQE has slipped in. */
 static bool arm(struct ib_mlx5_cq *cq)
 {
-    const uint32_t request = cq->events << ARM_SEQUENCE_SHIFT & 3U << ARM_SEQUENCE_SHIFT;
+    const uint32_t request = (cq->events % 4) << ARM_SEQUENCE_SHIFT | index_of(cq);
 
-    if (next_cqe(cq))
+    if (!is_empty(cq))
         return false;
     if (cq->armed)
         return true;
     cq->armed = true;
     release_cqes(cq);
-    cq->record[1] = htobe32(request | (cq->index & INDEX_MASK));
+    cq->record[1] = htobe32(request);
     register_barrier();
-    *cq->arm_register = htobe64((uint64_t)(request | (cq->index & INDEX_MASK)) << 32 | cq->number);
+    *cq->arm_register = htobe64((uint64_t)request << 32 | cq->number);
     register_barrier();
     return true;
 }

@@ -3,8 +3,7 @@
  * link keeps a DCI until all its work there is done, which keeps its order, and means that a failed
  * DCI holds the work of one link alone.
  */
-#include "uct/ib/mlx5/mlx5.h"
-#include "uct/ib/post.h"
+#include "uct/ib/mlx5/doorbell.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -301,8 +300,9 @@ static bool send_message(struct uct_link *base, unsigned type, uint64_t word, co
 {
     struct ib_link *link = ib_link_of(base);
 
-    return ib_can_send_word(link, length, true) ? ib_send_word(link, type, word, data, true)
-                                                : send_any(link, type, word, data, length);
+    return ib_mlx5_can_send_word(link, length, true)
+               ? ib_mlx5_send_word(link, type, word, data, true)
+               : send_any(link, type, word, data, length);
 }
 
 static void commit(struct uct_link *base, unsigned type, uint64_t word, size_t length)

@@ -7,8 +7,9 @@
 #include <infiniband/mlx5dv.h>
 
 struct ib_mlx5_cq {
-    struct mlx5_cqe64 *entries;
-    uint32_t index, size;
+    struct mlx5_cqe64 *next, *entries;
+    uint8_t expected; /* the last byte of `next` if it holds a small message */
+    uint32_t size, laps;
     volatile uint32_t *record; /* the consumer index, then the request to be woken */
     volatile uint64_t *arm_register;
     struct ibv_cq *cq;
@@ -34,14 +35,14 @@ struct ib_mlx5_iface {
     /* With a thread domain all our QPs have one register, which nobody else has. */
     struct ibv_td *thread_domain;
     struct ibv_pd *pd;
-    uint32_t half; /* the offset of the register's half that is next */
+    uintptr_t blueflame; /* the half of it that is next */
+    uintptr_t half_size; /* 0 unless there is such a register */
 };
 
 /* A QP's doorbell register. */
 struct ib_mlx5_sq {
     struct ib_sq base;
     char *doorbell_register;
-    uint32_t half_size; /* 0 unless the register is ours and takes BlueFlame */
 };
 
 struct ib_mlx5_link {
@@ -69,7 +70,7 @@ unsigned ib_mlx5_reap(struct ib_iface *base);
 unsigned ib_mlx5_poll(struct uct_iface *base);
 bool ib_mlx5_arm(struct ib_iface *base);
 void ib_mlx5_disarmed(struct ib_iface *base, struct ibv_cq *cq);
-void ib_mlx5_doorbell(struct ib_sq *base, bool lone);
+bool ib_mlx5_doorbell(struct ib_sq *base, bool lone);
 
 /* The parts of an ib_driver that all three share. */
 #define IB_MLX5_DRIVER                                                                             \

@@ -31,7 +31,8 @@ static bool open_cq(struct ib_iface *iface, struct ib_mlx5_cq *cq, uint32_t entr
     if (!cq->cq || (errno = mlx5dv_init_obj(&(struct mlx5dv_obj){.cq = {cq->cq, &layout}},
                                             MLX5DV_OBJ_CQ)) != 0)
         return false;
-    cq->entries = layout.buf;
+    cq->next = cq->entries = layout.buf;
+    cq->expected = MLX5_CQE_RESP_SEND_IMM << 4 | MLX5_INLINE_SCATTER_32;
     cq->size = layout.cqe_cnt;
     cq->record = layout.dbrec;
     cq->arm_register = (uint64_t *)((char *)layout.cq_uar + ARM_REGISTER);
@@ -128,7 +129,10 @@ bool ib_mlx5_create_qp(struct ib_iface *base, struct ib_mlx5_sq *sq,
     sq->base.doorbell = ib_mlx5_doorbell;
     sq->base.doorbell_record = &layout.dbrec[MLX5_SND_DBR];
     sq->doorbell_register = layout.bf.reg;
-    sq->half_size = iface->thread_domain ? layout.bf.size : 0;
+    if (iface->thread_domain && !iface->blueflame && layout.bf.size >= IB_BLOCK) {
+        iface->blueflame = (uintptr_t)layout.bf.reg;
+        iface->half_size = layout.bf.size;
+    }
     return true;
 }
 
