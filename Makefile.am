@@ -1,7 +1,9 @@
 ACLOCAL_AMFLAGS = -I buildlib/aux -I buildlib/m4
 
 AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(top_srcdir)/src
-AM_CFLAGS = -std=gnu11 -pthread -fno-semantic-interposition $(WARNING_FLAGS) \
+# Pairing two stores in a vector register takes more instructions than it saves on our fast paths.
+AM_CFLAGS = -std=gnu11 -pthread -fno-semantic-interposition -fno-tree-slp-vectorize \
+	$(WARNING_FLAGS) \
 	-Wstrict-prototypes -Wmissing-prototypes $(SANITIZER_FLAGS)
 AM_CXXFLAGS = -std=gnu++17 -pthread $(WARNING_FLAGS) $(SANITIZER_FLAGS)
 
@@ -49,6 +51,7 @@ include test/gtest/Makefile.inc
 include test/sim/Makefile.inc
 include test/gtest/uct/Makefile.inc
 include test/gtest/ib/Makefile.inc
+include test/ib/Makefile.inc
 include test/gtest/dgram/Makefile.inc
 include test/dgram/Makefile.inc
 include test/vfs/Makefile.inc

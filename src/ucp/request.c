@@ -313,15 +313,20 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length)
     return status;
 }
 
-UCS_INLINE void release(void *handle, uint32_t dropped_flags)
+/* MPI_Comm_connect of MPICH 5 releases a send in its callback, and again after it. */
+UCS_INLINE bool is_kept(const struct ucp_request *request)
+{
+    return atomic_load_explicit(&request->status, memory_order_relaxed) == UCS_INPROGRESS ||
+           request->flags & (UCP_REQUEST_IN_CALLBACK | UCP_REQUEST_EXTERNAL | UCP_REQUEST_RELEASED);
+}
+
+static UCS_NOINLINE void release(void *handle, uint32_t dropped_flags)
 {
     struct ucp_request *request = ucp_request_of(handle);
     struct ucp_worker *worker = request->worker;
 
     ucp_worker_enter(worker);
-    /* MPI_Comm_connect of MPICH 5 releases a send in its callback, and again after it. */
-    if (atomic_load_explicit(&request->status, memory_order_relaxed) == UCS_INPROGRESS ||
-        request->flags & (UCP_REQUEST_IN_CALLBACK | UCP_REQUEST_EXTERNAL | UCP_REQUEST_RELEASED))
+    if (is_kept(request))
         request->flags = (request->flags & ~dropped_flags) | UCP_REQUEST_RELEASED;
     else
         ucs_pool_put(&worker->requests, request);
@@ -330,6 +335,18 @@ UCS_INLINE void release(void *handle, uint32_t dropped_flags)
 
 void ucp_request_free(void *handle)
 {
+    struct ucp_request *request = ucp_request_of(handle);
+    struct ucp_worker *worker = request->worker;
+
+    if (ucs_lock_enter_briefly(&worker->duty.lock)) {
+        const bool quick = !is_kept(request) && ucs_pool_puts_quickly(&worker->requests, request);
+
+        if (ucs_likely(quick))
+            ucs_pool_put(&worker->requests, request);
+        ucs_lock_leave_briefly(&worker->duty.lock);
+        if (ucs_likely(quick))
+            return;
+    }
     release(handle, UCP_REQUEST_CALLBACK);
 }
 

@@ -36,18 +36,39 @@ static UCS_NOINLINE ucs_status_ptr_t send_with_request(struct ucp_ep *ep, const 
     return ucp_request_return(request, param);
 }
 
-ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
-                                  const ucp_request_param_t *param)
+static UCS_NOINLINE ucs_status_ptr_t send_locked(struct ucp_ep *ep, const void *buffer,
+                                                 size_t count, ucp_tag_t tag,
+                                                 const ucp_request_param_t *param)
 {
     const size_t length = ucp_plain_length(count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     struct ucp_worker *worker = ep->worker;
     ucs_status_ptr_t result = NULL;
 
     ucp_worker_enter(worker);
-    if (ucs_unlikely(!ucp_ep_send_at_once(ep, UCP_MSG_TAG, tag, buffer, length)))
+    if (!ucp_ep_send_at_once(ep, UCP_MSG_TAG, tag, buffer, length))
         result = send_with_request(ep, buffer, count, tag, param, 0);
     ucp_worker_leave(worker);
     return result;
+}
+
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
+                                  const ucp_request_param_t *param)
+{
+    /* Seldom needed again, so cheaper on the stack than in registers that must be saved. */
+    const void *const volatile given_buffer = buffer;
+    const volatile size_t given_count = count;
+    const volatile ucp_tag_t given_tag = tag;
+    const ucp_request_param_t *const volatile given_param = param;
+    const size_t length = ucp_plain_length(count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+
+    if (ucs_likely(ucs_lock_enter_briefly(&ep->worker->duty.lock))) {
+        const bool sent = ucp_ep_send_at_once(ep, UCP_MSG_TAG, tag, buffer, length);
+
+        ucs_lock_leave_briefly(&ep->worker->duty.lock);
+        if (ucs_likely(sent))
+            return NULL;
+    }
+    return send_locked(ep, given_buffer, given_count, given_tag, given_param);
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
@@ -263,24 +284,54 @@ static UCS_NOINLINE ucs_status_ptr_t receive(struct ucp_worker *worker, void *bu
     return ucp_request_return(request, param);
 }
 
+UCS_INLINE ucs_status_ptr_t post_plain(struct ucp_worker *worker, void *buffer, size_t length,
+                                       ucp_tag_t tag, ucp_tag_t mask,
+                                       const ucp_request_param_t *param)
+{
+    struct ucp_request *request =
+        ucp_request_new(worker, param, UCP_REQUEST_REPORTS_TAG | UCP_REQUEST_POSTED);
+
+    if (!request)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    ucp_data_init_plain(&request->data, buffer, length);
+    ucp_match_post(&worker->matcher, &request->posted, tag, mask);
+    return request + 1;
+}
+
+static UCS_NOINLINE ucs_status_ptr_t receive_locked(struct ucp_worker *worker, void *buffer,
+                                                    size_t count, ucp_tag_t tag, ucp_tag_t mask,
+                                                    const ucp_request_param_t *param)
+{
+    const size_t length = ucp_plain_length(count, param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+
+    ucp_worker_enter(worker);
+
+    ucs_status_ptr_t result = length != SIZE_MAX && !worker->matcher.unexpected_count
+                                  ? post_plain(worker, buffer, length, tag, mask, param)
+                                  : receive(worker, buffer, count, tag, mask, param, NULL);
+
+    ucp_worker_leave(worker);
+    return result;
+}
+
 ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
                                   ucp_tag_t mask, const ucp_request_param_t *param)
 {
     const size_t length = ucp_plain_length(count, param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-    struct ucp_request *request;
-    ucs_status_ptr_t result;
+    struct ucs_lock *lock = &worker->duty.lock;
 
-    ucp_worker_enter(worker);
-    if (ucs_likely(length != SIZE_MAX && !worker->matcher.unexpected_count &&
-                   (request = ucp_request_new(worker, param,
-                                              UCP_REQUEST_REPORTS_TAG | UCP_REQUEST_POSTED)))) {
-        ucp_data_init_plain(&request->data, buffer, length);
-        ucp_match_post(&worker->matcher, &request->posted, tag, mask);
-        result = request + 1;
-    } else {
-        result = receive(worker, buffer, count, tag, mask, param, NULL);
+    if (ucs_unlikely(length == SIZE_MAX || !ucs_lock_enter_briefly(lock)))
+        return receive_locked(worker, buffer, count, tag, mask, param);
+    if (ucs_unlikely(worker->matcher.unexpected_count ||
+                     !(param->op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST ||
+                       ucs_pool_gets_quickly(&worker->requests)))) {
+        ucs_lock_leave_briefly(lock);
+        return receive_locked(worker, buffer, count, tag, mask, param);
     }
-    ucp_worker_leave(worker);
+
+    ucs_status_ptr_t result = post_plain(worker, buffer, length, tag, mask, param);
+
+    ucs_lock_leave_briefly(lock);
     return result;
 }
 

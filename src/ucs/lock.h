@@ -52,6 +52,28 @@ UCS_INLINE void ucs_lock_enter(struct ucs_lock *lock)
     ucs_lock_enter_slowly(lock);
 }
 
+/*
+ * Enters if that takes no call, so that the caller need save no register. Nothing may enter again
+ * before ucs_lock_leave_briefly.
+ */
+UCS_INLINE bool ucs_lock_enter_briefly(struct ucs_lock *lock)
+{
+    if (ucs_unlikely(!ucs_lock_is_usual_holder(lock) ||
+                     atomic_load_explicit(&lock->depth, memory_order_relaxed)))
+        return false;
+    atomic_store_explicit(&lock->depth, 1, memory_order_relaxed);
+    atomic_signal_fence(memory_order_seq_cst);
+    if (ucs_likely(!atomic_load_explicit(&lock->diverted, memory_order_relaxed)))
+        return true;
+    atomic_store_explicit(&lock->depth, 0, memory_order_release);
+    return false;
+}
+
+UCS_INLINE void ucs_lock_leave_briefly(struct ucs_lock *lock)
+{
+    atomic_store_explicit(&lock->depth, 0, memory_order_release);
+}
+
 UCS_INLINE void ucs_lock_leave(struct ucs_lock *lock)
 {
     if (ucs_unlikely(lock->mutex_depth))

@@ -38,13 +38,14 @@ bool ucs_pool_refill(struct ucs_pool *pool);
 void ucs_pool_reshelve(struct ucs_pool *pool, struct ucs_slab *slab);
 void ucs_pool_tell_valgrind(const struct ucs_pool *pool, void *object, bool in_use);
 
-UCS_INLINE void ucs_pool_mark(const struct ucs_pool *pool, void *object, bool in_use)
+UCS_INLINE void ucs_pool_mark(const struct ucs_pool *pool, void *object, bool in_use,
+                              bool in_valgrind)
 {
     if (in_use)
         ASAN_UNPOISON_MEMORY_REGION(object, pool->private_size);
     else
         ASAN_POISON_MEMORY_REGION(object, pool->private_size);
-    if (ucs_unlikely(pool->in_valgrind))
+    if (ucs_unlikely(in_valgrind))
         ucs_pool_tell_valgrind(pool, object, in_use);
 }
 
@@ -57,22 +58,34 @@ UCS_INLINE void *ucs_pool_get(struct ucs_pool *pool)
     struct ucs_slab *slab = pool->current;
     void *object = slab->free;
 
-    ucs_pool_mark(pool, object, true);
+    ucs_pool_mark(pool, object, true, pool->in_valgrind);
     memcpy(&slab->free, object, sizeof(slab->free));
     slab->used++;
     return object;
 }
 
+/* When these are true, the compiler knows that get or put makes no call. */
+UCS_INLINE bool ucs_pool_gets_quickly(const struct ucs_pool *pool)
+{
+    return pool->current->free && !pool->in_valgrind;
+}
+
+UCS_INLINE bool ucs_pool_puts_quickly(const struct ucs_pool *pool, const void *object)
+{
+    return ((uintptr_t)object & -pool->slab_size) == (uintptr_t)pool->current && !pool->in_valgrind;
+}
+
 UCS_INLINE void ucs_pool_put(struct ucs_pool *pool, void *object)
 {
     struct ucs_slab *slab = (struct ucs_slab *)((uintptr_t)object & -pool->slab_size);
+    const bool is_current = slab == pool->current, in_valgrind = pool->in_valgrind;
     void *next = slab->free;
 
     memcpy(object, &next, sizeof(next));
     slab->free = object;
     slab->used--;
-    ucs_pool_mark(pool, object, false);
-    if (ucs_unlikely(slab != pool->current && (!next || !slab->used)))
+    ucs_pool_mark(pool, object, false, in_valgrind);
+    if (ucs_unlikely(!is_current && (!next || !slab->used)))
         ucs_pool_reshelve(pool, slab);
 }
 

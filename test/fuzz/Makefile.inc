@@ -34,6 +34,12 @@ FUZZERS += test/fuzz/pages
 test_fuzz_pages_SOURCES = test/fuzz/pages.c $(vfs_tree_sources) $(fuzz_driver)
 test_fuzz_pages_LDADD = $(fuzz_ldadd)
 
+if HAVE_VERBS
+FUZZERS += test/fuzz/ib_address
+test_fuzz_ib_address_SOURCES = test/fuzz/ib_address.c $(fuzz_driver)
+test_fuzz_ib_address_LDADD = libweft_ib.la $(fuzz_ldadd)
+endif
+
 if HAVE_SIM
 FUZZERS += test/fuzz/sim
 test_fuzz_sim_SOURCES = test/fuzz/sim.c $(fuzz_driver)

@@ -86,7 +86,8 @@ static struct sockaddr_un beacon_name(uint64_t uid, const uint8_t *address, size
     struct sockaddr_un name = {.sun_family = AF_UNIX};
     static const char prefix[] = "\0weft-ib";
 
-    memcpy(mempcpy(mempcpy(name.sun_path, prefix, sizeof(prefix)), &uid, sizeof(uid)), address, length);
+    memcpy(mempcpy(mempcpy(name.sun_path, prefix, sizeof(prefix)), &uid, sizeof(uid)), address,
+           length);
     return name;
 }
 

@@ -176,7 +176,7 @@ static void send_probe(struct ib_link *link)
     if (!ib_link_has_room(link))
         return;
     link->owes_probe = false;
-    ib_post_probe(link);
+    ib_post_empty(link, IB_FOR_PROBE);
     link->sq->wants_signal = true;
     ib_sq_ring(link->sq, false);
 }

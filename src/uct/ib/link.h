@@ -257,8 +257,8 @@ void ib_converse(struct ib_iface *iface);
 bool ib_link_admit(struct ib_link *link);
 /* Sets aside the next post's ib_op and, if wanted, its bounce buffer. */
 bool ib_iface_provide(struct ib_iface *iface, bool bounce);
-/* A write of nothing, which only a live QP acknowledges. */
-void ib_post_probe(struct ib_link *link);
+/* A NOP, or a probe: a write of nothing, which takes a PSN and only a live QP acknowledges. */
+void ib_post_empty(struct ib_link *link, enum ib_purpose purpose);
 void *ib_reserve(struct uct_link *base, size_t length);
 bool ib_send_pieces(struct uct_link *base, unsigned type, uint64_t word,
                     const struct uct_piece *pieces, unsigned count,

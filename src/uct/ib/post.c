@@ -174,9 +174,15 @@ bool ib_post_rma(struct ib_link *link, const struct uct_rma *rma)
     return true;
 }
 
-void ib_post_probe(struct ib_link *link)
+void ib_post_empty(struct ib_link *link, enum ib_purpose purpose)
 {
-    link->iface->driver->post(link, &(struct ib_wqe){.opcode = IB_OPCODE_WRITE}, IB_FOR_PROBE);
+    struct ib_sq *sq = link->sq;
+    const bool dc = link->iface->driver->shares_queues, writes = purpose == IB_FOR_PROBE;
+    const uint32_t start = sq->next * IB_BLOCK, header_end = ib_wqe_begin(link, dc);
+    const uint32_t end = writes ? ib_wqe_remote(sq, header_end, 0, 0) : header_end;
+
+    ib_wqe_end(sq, ib_sq_at(sq, start), writes ? IB_OPCODE_WRITE : IB_OPCODE_NOP, 0, end - start,
+               purpose, 0, writes && !dc);
 }
 
 ucs_status_t ib_flush(struct uct_link *base, struct uct_completion *completion)

@@ -48,15 +48,15 @@ UCS_INLINE void ib_wqe_end(struct ib_sq *sq, struct ib_control_segment *control,
     control->immediate = immediate;
 }
 
-/* The same, for a WQE whose last segment ends at `offset`. */
+/* The same, for a WQE that has data and whose last segment ends at `offset`. */
 UCS_INLINE void ib_wqe_end_at(struct ib_sq *sq, uint32_t offset, uint32_t opcode,
-                              uint32_t immediate, enum ib_purpose purpose, uint32_t length, bool dc)
+                              uint32_t immediate, enum ib_purpose purpose, uint32_t length,
+                              bool takes_psns)
 {
     const uint32_t start = sq->next * IB_BLOCK;
-    const bool silent = dc || purpose == IB_FOR_NOP || purpose == IB_FOR_MMO;
 
     ib_wqe_end(sq, ib_sq_at(sq, start), opcode, immediate, offset - start, purpose, length,
-               silent ? 0 : ib_sq_packets(sq, length));
+               takes_psns ? ib_sq_packets(sq, length) : 0);
 }
 
 /* An inline segment of a word, unless that is NULL, and some bytes. Returns where it ends. */
@@ -101,7 +101,7 @@ UCS_INLINE bool ib_sq_submit(struct ib_sq *sq)
     return !ucs_list_empty(&sq->held) || ib_sq_hold(sq);
 }
 
-/* Any WQE but MMO. The caller has made room, and submits it. */
+/* Any WQE that has data, but MMO. The caller has made room, and submits it. */
 UCS_INLINE void ib_post(struct ib_link *link, const struct ib_wqe *wqe, enum ib_purpose purpose,
                         bool dc)
 {
@@ -121,7 +121,7 @@ UCS_INLINE void ib_post(struct ib_link *link, const struct ib_wqe *wqe, enum ib_
         *(struct ib_data_segment *)ib_sq_at(sq, offset) = ib_data_segment(wqe->pieces[i]);
         length += wqe->pieces[i].length;
     }
-    ib_wqe_end_at(sq, offset, wqe->opcode, wqe->immediate, purpose, length, dc);
+    ib_wqe_end_at(sq, offset, wqe->opcode, wqe->immediate, purpose, length, !dc);
 }
 
 UCS_INLINE void ib_commit(struct ib_link *link, unsigned type, uint64_t word, const void *data,
@@ -135,7 +135,7 @@ UCS_INLINE void ib_commit(struct ib_link *link, unsigned type, uint64_t word, co
 
     link->sent++;
     ib_wqe_end_at(sq, end, IB_OPCODE_SEND, link->immediate | type, IB_FOR_SEND,
-                  (uint32_t)(IB_WORD + length), dc);
+                  (uint32_t)(IB_WORD + length), !dc);
     ib_sq_submit(sq);
 }
 
@@ -176,7 +176,7 @@ UCS_INLINE bool ib_rma(struct ib_link *link, const struct uct_rma *rma, bool dc)
     if (!dc)
         ib_sq_note_region(sq, rma);
     offset = ib_wqe_inline(sq, offset, NULL, rma->buffer, (uint32_t)rma->length);
-    ib_wqe_end_at(sq, offset, IB_OPCODE_WRITE, 0, IB_FOR_WRITE, (uint32_t)rma->length, dc);
+    ib_wqe_end_at(sq, offset, IB_OPCODE_WRITE, 0, IB_FOR_WRITE, (uint32_t)rma->length, !dc);
     ib_sq_submit(sq);
     return true;
 }

@@ -193,11 +193,6 @@ bool ib_sq_hold(struct ib_sq *sq)
     return true;
 }
 
-static void post_nop(struct ib_sq *sq)
-{
-    sq->iface->driver->post(sq->link, &(struct ib_wqe){.opcode = IB_OPCODE_NOP}, IB_FOR_NOP);
-}
-
 bool ib_sq_signal(struct ib_sq *sq)
 {
     if (sq->signalled == sq->next)
@@ -205,10 +200,7 @@ bool ib_sq_signal(struct ib_sq *sq)
     if (sq->rung == sq->next) {
         if (!ib_sq_extend(sq))
             return false;
-        if (sq->iface->driver->has_nop)
-            post_nop(sq);
-        else
-            ib_post_probe(sq->link);
+        ib_post_empty(sq->link, sq->iface->driver->has_nop ? IB_FOR_NOP : IB_FOR_PROBE);
     }
     sq->wants_signal = true;
     ib_sq_ring(sq, false);
@@ -225,7 +217,7 @@ void ib_sq_stop(struct ib_sq *sq)
     ib_qp_set_state(sq->record, "ERR");
     sq->drained = sq->done == sq->next;
     if (!sq->drained) {
-        post_nop(sq);
+        ib_post_empty(sq->link, IB_FOR_NOP);
         sq->wants_signal = true;
         ib_sq_ring(sq, false);
     }
@@ -403,7 +395,7 @@ uint32_t ib_wqe_packets(const struct ib_sq *sq, const struct ib_wqe *wqe)
 {
     const bool silent = wqe->opcode == IB_OPCODE_NOP || wqe->opcode == IB_OPCODE_MMO;
 
-    return silent ? 0 : ib_sq_packets(sq, wqe->length);
+    return silent ? 0 : ib_sq_packets(sq, MAX(wqe->length, 1));
 }
 
 uint32_t ib_sq_psn_at(const struct ib_sq *sq, uint32_t position)

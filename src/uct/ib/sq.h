@@ -108,10 +108,10 @@ static inline bool ib_sq_is_idle(const struct ib_sq *sq)
     return sq->done == sq->next && STAILQ_EMPTY(&sq->ops);
 }
 
-/* The PSNs that a message, read or atomic of `length` bytes takes. */
+/* The PSNs that a message, read or atomic of `length` bytes, not 0, takes. */
 UCS_INLINE uint32_t ib_sq_packets(const struct ib_sq *sq, uint32_t length)
 {
-    return (length + sq->mtu_mask + (length == 0)) >> sq->mtu_shift;
+    return (length + sq->mtu_mask) >> sq->mtu_shift;
 }
 
 /* The first PSN of the next WQE. Not for a DCI. */
