@@ -70,6 +70,12 @@ static bool leads(const struct ucp_ep *ep)
     return ours == ep->peer->uid ? ep->pair % 2 == 0 : ours < ep->peer->uid;
 }
 
+/* A link may have taken the other half to notice that it was broken. */
+static uint64_t patience(const struct ucp_ep *ep)
+{
+    return ep->worker->context->config.peer_timeout / 2;
+}
+
 static bool is_loop(const struct ucp_ep *ep)
 {
     return ep->worker->host.uid == ep->peer->uid && !(ep->flags & UCP_EP_CROSSED);
@@ -148,7 +154,7 @@ static void begin(struct ucp_ep *ep, struct ucp_failover *failover)
     failover->hopeful = false;
     failover->next_iface = 0;
     failover->next_dial = now + (leads(ep) ? 0 : STAGGER);
-    failover->deadline = now + ep->worker->context->config.peer_timeout;
+    failover->deadline = now + patience(ep);
     snprintf(failover->cause, sizeof(failover->cause), "%.79s", ep->record->last_error);
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
@@ -248,7 +254,7 @@ static ucs_status_t search(struct ucp_ep *ep)
 
     /* A ready link shows that the peer lives, however long it takes to answer. */
     if (failover->chosen || best_candidate(ep, 0)) {
-        failover->deadline = now + worker->context->config.peer_timeout;
+        failover->deadline = now + patience(ep);
         return UCS_OK;
     }
     if (now >= failover->deadline)
@@ -586,7 +592,7 @@ void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, uc
     ep->failover->hopeful = true;
     ep->failover->next_dial = ucs_now() + STAGGER;
     if (!ep->failover->deadline)
-        ep->failover->deadline = ucs_now() + ep->worker->context->config.peer_timeout;
+        ep->failover->deadline = ucs_now() + patience(ep);
 }
 
 bool ucp_failover_will_redial(struct ucp_ep *ep)

@@ -240,11 +240,14 @@ unsigned ib_link_attend(struct ib_link *link)
     return 1;
 }
 
-/* The adapter answers a probe, so a peer that is stopped or computing passes. */
+/*
+ * The adapter answers a probe, so a peer that is stopped or computing passes. Two intervals and the
+ * QP's retries take half of peer_timeout at most, which leaves the rest for a failover.
+ */
 static void keep_alive(struct ib_link *link)
 {
     const struct ib_iface *iface = link->iface;
-    const uint64_t interval = link->same_host ? 0 : iface->base.host->config->peer_timeout / 4;
+    const uint64_t interval = link->same_host ? 0 : iface->base.host->config->peer_timeout / 8;
 
     if (link->ticks * IB_TICK < interval)
         return;

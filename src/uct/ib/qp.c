@@ -20,7 +20,7 @@ uint8_t ib_ack_timeout(const struct ib_iface *iface, bool same_host)
 {
     const uint64_t unit = 4096, tries = IB_RETRIES + 1;
     const uint64_t allowed =
-        same_host ? UCS_SECOND / 2 : iface->base.host->config->peer_timeout / 3;
+        same_host ? UCS_SECOND / 2 : iface->base.host->config->peer_timeout / 4;
     uint8_t exponent = 10;
 
     while (exponent < 31 && (unit << (exponent + 1)) * tries <= allowed)
