@@ -181,6 +181,7 @@ void ib_post_empty(struct ib_link *link, enum ib_purpose purpose)
     const uint32_t start = sq->next * IB_BLOCK, header_end = ib_wqe_begin(link, dc);
     const uint32_t end = writes ? ib_wqe_remote(sq, header_end, 0, 0) : header_end;
 
+    sq->last = sq->next;
     ib_wqe_end(sq, ib_sq_at(sq, start), writes ? IB_OPCODE_WRITE : IB_OPCODE_NOP, 0, end - start,
                purpose, 0, writes && !dc);
 }

@@ -37,7 +37,6 @@ UCS_INLINE void ib_wqe_end(struct ib_sq *sq, struct ib_control_segment *control,
     const uint32_t position = sq->next, qp_field = sq->qp_field;
     struct ib_qp_record *record = sq->record;
 
-    sq->last = position;
     sq->next = position + howmany(size, IB_BLOCK);
     record->wqes[purpose]++;
     record->bytes += length;
@@ -55,6 +54,7 @@ UCS_INLINE void ib_wqe_end_at(struct ib_sq *sq, uint32_t offset, uint32_t opcode
 {
     const uint32_t start = sq->next * IB_BLOCK;
 
+    sq->last = sq->next;
     ib_wqe_end(sq, ib_sq_at(sq, start), opcode, immediate, offset - start, purpose, length,
                takes_psns ? ib_sq_packets(sq, length) : 0);
 }

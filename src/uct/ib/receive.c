@@ -133,7 +133,7 @@ static void deliver(struct ib_link *link, uint32_t immediate, const char *data, 
 {
     if (--link->until_grant == 0)
         slide_window(link);
-    ib_deliver(link, immediate, data, length - IB_WORD);
+    ib_deliver(link->iface, link, immediate, data, length - IB_WORD);
 }
 
 void ib_receive(struct ib_iface *iface, unsigned slot, uint32_t qp_num, uint32_t immediate,

@@ -35,13 +35,13 @@ UCS_INLINE bool ib_may_deliver(const struct ib_iface *iface)
 }
 
 /* `length` leaves out the word. */
-UCS_INLINE void ib_deliver(struct ib_link *link, uint32_t immediate, const char *data,
-                           uint32_t length)
+UCS_INLINE void ib_deliver(const struct ib_iface *iface, struct ib_link *link, uint32_t immediate,
+                           const char *data, uint32_t length)
 {
     uint64_t word;
 
     memcpy(&word, data, IB_WORD);
-    uct_deliver(link->iface->base.host, &link->base, immediate, word, data + IB_WORD, length);
+    uct_deliver(iface->base.host, &link->base, immediate, word, data + IB_WORD, length);
 }
 
 #endif

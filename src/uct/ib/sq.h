@@ -70,7 +70,7 @@ struct ib_sq {
     uint32_t byte_mask;
     uint32_t qp_field; /* as in a control segment, with no count of segments */
     uint32_t next, limit, rung, done;
-    uint32_t last;      /* where the newest WQE starts */
+    uint32_t last;      /* where the newest WQE starts, until it is rung */
     uint32_t signalled; /* the end of the newest WQE that will be reported */
     uint32_t epoch;     /* the iface's, at the last post */
     bool wants_signal;

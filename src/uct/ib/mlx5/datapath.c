@@ -177,24 +177,28 @@ UCS_INLINE void receive(struct ib_mlx5_iface *iface, const struct mlx5_cqe64 *cq
         return receive_slowly(base, cqe);
     link->until_grant--;
     link_entry(&iface->srq, slot);
-    ib_deliver(link, immediate, is_inside ? (const char *)cqe : base->slots[slot].data, length);
+    ib_deliver(base, link, immediate, is_inside ? (const char *)cqe : base->slots[slot].data,
+               length);
+}
+
+/* The ring starts on a page, so an entry's address tells where it is in a run of `count`. */
+UCS_INLINE bool starts_run(const struct mlx5_cqe64 *cqe, size_t count)
+{
+    return (uintptr_t)cqe % (count * sizeof(*cqe)) == 0;
 }
 
 /* Each batch of buffers goes back before the next batch of messages is handled. */
-static UCS_NOINLINE void end_batch(struct ib_mlx5_iface *iface)
+static UCS_NOINLINE bool end_batch(struct ib_mlx5_iface *iface)
 {
     wrap(&iface->receives);
     publish_entries(iface);
+    return !starts_run(iface->receives.next, IB_POLL_BUDGET);
 }
 
-/* Returns false at the end of a batch. The ring starts on a page, so its addresses tell that. */
+/* False when a poll has done its share. */
 UCS_INLINE bool step(struct ib_mlx5_iface *iface)
 {
-    if (ucs_likely((uintptr_t)++iface->receives.next %
-                   (IB_REPOST_BATCH * sizeof(struct mlx5_cqe64))))
-        return true;
-    end_batch(iface);
-    return false;
+    return ucs_likely(!starts_run(++iface->receives.next, IB_REPOST_BATCH)) || end_batch(iface);
 }
 
 unsigned ib_mlx5_receive(struct ib_iface *base)
@@ -226,8 +230,6 @@ UCS_INLINE bool end_poll(struct ib_mlx5_iface *iface)
 /* The adapter puts a payload of up to 32 bytes in the CQE itself. */
 static UCS_NOINLINE unsigned poll_messages(struct ib_mlx5_iface *iface, uint8_t difference)
 {
-    unsigned batches = IB_POLL_BUDGET / IB_REPOST_BATCH;
-
     do {
         const struct mlx5_cqe64 *cqe = iface->receives.next;
 
@@ -237,8 +239,7 @@ static UCS_NOINLINE unsigned poll_messages(struct ib_mlx5_iface *iface, uint8_t 
             receive(iface, cqe, false);
         else
             receive_slowly(&iface->base, cqe);
-    } while ((step(iface) || --batches) &&
-             !((difference = peek(&iface->receives)) & MLX5_CQE_OWNER_MASK));
+    } while (step(iface) && !((difference = peek(&iface->receives)) & MLX5_CQE_OWNER_MASK));
     return end_poll(iface) ? 1 : 1 + poll_all(&iface->base);
 }
 

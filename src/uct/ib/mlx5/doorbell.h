@@ -88,8 +88,10 @@ UCS_INLINE bool ib_mlx5_send_word(struct ib_link *link, unsigned type, uint64_t 
     memcpy(wqe + header, &count, sizeof(count));
     memcpy(wqe + header + sizeof(count), &word, IB_WORD);
     memcpy(wqe + header + sizeof(count) + IB_WORD, data, IB_WORD);
-    if (sq->epoch == iface->base.epoch || !iface->half_size)
+    if (sq->epoch == iface->base.epoch || !iface->half_size) {
+        sq->last = position;
         return ib_sq_submit(sq);
+    }
     sq->epoch = iface->base.epoch;
     record->positions += IB_ONE_MORE_BLOCK;
     record->blueflames++;
