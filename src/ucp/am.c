@@ -7,7 +7,8 @@
 struct kept {
     _Alignas(16) struct ucs_list list;
     void *allocation;
-    struct ucp_ep *offerer; /* if the data is an offer */
+    struct ucp_ep *offerer; /* if the data is an offer, or is being fetched */
+    union ucp_am_word am;
     size_t length;
     bool in_handler, released;
 };
@@ -144,7 +145,7 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
 
 /* Receiving */
 
-static struct kept *new_kept(struct ucp_ep *ep, size_t length)
+static struct kept *new_kept(struct ucp_ep *ep, union ucp_am_word am, size_t length)
 {
     const size_t alignment = MAX(ep->worker->am_alignment, _Alignof(struct kept));
     const size_t slack = alignment - _Alignof(struct kept);
@@ -158,7 +159,7 @@ static struct kept *new_kept(struct ucp_ep *ep, size_t length)
     struct kept *kept =
         (struct kept *)ucs_align_up((uintptr_t)allocation + sizeof(*kept), alignment) - 1;
 
-    *kept = (struct kept){.allocation = allocation, .length = length};
+    *kept = (struct kept){.allocation = allocation, .am = am, .length = length};
     ucs_list_append(&ep->worker->am_kept, &kept->list);
     return kept;
 }
@@ -202,11 +203,75 @@ UCS_INLINE ucs_status_t call_handler(struct ucp_ep *ep, const struct ucp_am_hand
                                     attributes ? UCP_CB_PARAM_FLAG_DATA : 0);
 }
 
-static UCS_NOINLINE void deliver_copy(struct ucp_ep *ep, const struct ucp_am_handler *handler,
-                                      unsigned type, union ucp_am_word am, const void *header,
-                                      const void *data, size_t length)
+static const struct ucp_am_handler *find_handler(const struct ucp_worker *worker, unsigned id)
 {
-    struct kept *kept = new_kept(ep, length);
+    static const struct ucp_am_handler none;
+
+    return id < worker->am_handler_count ? &worker->am_handlers[id] : &none;
+}
+
+static void hand_over(struct ucp_ep *ep, struct kept *kept, const void *header, size_t length)
+{
+    const struct ucp_am_handler *handler = find_handler(ep->worker, kept->am.id);
+    ucs_status_t status = UCS_OK;
+
+    kept->in_handler = true;
+    if (handler->callback || handler->legacy_callback)
+        status =
+            call_handler(ep, handler, kept->am, header, kept + 1, length,
+                         kept->offerer ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
+    else
+        ucs_warn(
+            "worker %s drops an active message: id %u has no handler. Set it before peers send",
+            ep->worker->name, kept->am.id);
+    kept->in_handler = false;
+    if (status != UCS_INPROGRESS || kept->released)
+        decline(kept, status);
+}
+
+static void on_fetched(void *request, ucs_status_t status, size_t length, void *argument)
+{
+    struct kept *whole = argument;
+    struct ucp_ep *ep = whole->offerer;
+
+    (void)request;
+    whole->offerer = NULL;
+    if (status == UCS_OK)
+        hand_over(ep, whole, NULL, length);
+    else
+        free_kept(whole);
+    ucp_ep_put(ep);
+}
+
+/* An older handler knows nothing of offers, so it is called once the data is here. */
+static void fetch_whole(struct ucp_ep *ep, struct kept *offer, size_t length)
+{
+    struct kept *whole = new_kept(ep, offer->am, length);
+    const ucp_request_param_t param = {.op_attr_mask =
+                                           UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+                                       .cb.recv_am = on_fetched,
+                                       .user_data = whole};
+
+    if (!whole)
+        return free_kept(offer);
+
+    ucs_status_ptr_t request =
+        ucp_am_recv_data_nbx(ep->worker, offer + 1, whole + 1, length, &param);
+
+    if (UCS_PTR_IS_ERR(request)) {
+        free_kept(whole);
+        return decline(offer, UCS_PTR_STATUS(request));
+    }
+    whole->am.header_length = 0;
+    whole->offerer = ep;
+    ep->references++;
+    ucp_request_release(request);
+}
+
+static UCS_NOINLINE void deliver_copy(struct ucp_ep *ep, unsigned type, union ucp_am_word am,
+                                      const void *header, const void *data, size_t length)
+{
+    struct kept *kept = new_kept(ep, am, length);
 
     if (!kept)
         return;
@@ -224,28 +289,15 @@ static UCS_NOINLINE void deliver_copy(struct ucp_ep *ep, const struct ucp_am_han
         length = offer->length;
     }
     ucp_ep_count_received(ep, length);
-    if (!handler->callback && (kept->offerer || !handler->legacy_callback)) {
-        ucs_warn("worker %s drops an active message: id %u has %s", ep->worker->name, am.id,
-                 handler->legacy_callback
-                     ? "a handler of the older kind, which needs UCP_AM_SEND_FLAG_EAGER"
-                     : "no handler. Set it before peers send");
-        return decline(kept, handler->legacy_callback ? UCS_ERR_UNSUPPORTED : UCS_OK);
-    }
-    kept->in_handler = true;
-
-    const ucs_status_t status =
-        call_handler(ep, handler, am, header, kept + 1, length,
-                     kept->offerer ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA);
-
-    kept->in_handler = false;
-    if (status != UCS_INPROGRESS || kept->released)
-        decline(kept, status);
+    if (kept->offerer && find_handler(ep->worker, am.id)->legacy_callback)
+        fetch_whole(ep, kept, length);
+    else
+        hand_over(ep, kept, header, length);
 }
 
 void ucp_on_am(struct uct_link *link, unsigned type, uint64_t word, const void *payload,
                size_t length)
 {
-    static const struct ucp_am_handler no_handler = {.flags = UCP_AM_FLAG_PERSISTENT_DATA};
     struct ucp_ep *ep = link->owner;
     struct ucp_worker *worker = ep->worker;
     const union ucp_am_word am = {word};
@@ -259,15 +311,14 @@ void ucp_on_am(struct uct_link *link, unsigned type, uint64_t word, const void *
         ucp_worker_report_finished(worker);
     }
 
-    const struct ucp_am_handler *handler =
-        am.id < worker->am_handler_count ? &worker->am_handlers[am.id] : &no_handler;
+    const struct ucp_am_handler *handler = find_handler(worker, am.id);
     char *data = (char *)payload + start;
 
     length -= start;
     if (ucs_unlikely(type != UCP_MSG_AM || handler->flags & UCP_AM_FLAG_PERSISTENT_DATA ||
                      (uintptr_t)data & (worker->am_alignment - 1) ||
                      !(handler->callback || handler->legacy_callback)))
-        return deliver_copy(ep, handler, type, am, payload, data, length);
+        return deliver_copy(ep, type, am, payload, data, length);
     ucp_ep_count_received(ep, length);
     call_handler(ep, handler, am, payload, data, length, 0);
 }

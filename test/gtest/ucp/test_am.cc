@@ -48,6 +48,19 @@ protected:
         return handler(message);
     }
 
+    // The handler keeps the data whenever it may.
+    void handle_the_older_way(uint16_t id)
+    {
+        auto handler = [](void *arg, void *data, size_t length, ucp_ep_h reply, unsigned flags) {
+            auto *start = static_cast<uint8_t *>(data);
+            static_cast<std::deque<Message> *>(arg)->push_back(
+                {{}, Bytes(start, start + length), data, length, flags, reply, nullptr});
+            return flags & UCP_CB_PARAM_FLAG_DATA ? UCS_INPROGRESS : UCS_OK;
+        };
+        ASSERT_OK(ucp_worker_set_am_handler(receiver->worker, id, handler, &inbox,
+                                            UCP_AM_FLAG_WHOLE_MSG));
+    }
+
     // Gets the data inside the handler, however it travels.
     static Handler take(Node &node, ucs_status_t after_fetch = UCS_OK)
     {
@@ -307,17 +320,22 @@ TEST_P(Am, DataIsAlignedOnRequest)
         EXPECT_EQ(0U, uintptr_t(deliver(3, size + 1, UCP_AM_SEND_FLAG_EAGER).descriptor) % 256);
 }
 
-// MPICH 4 does this, from an IOV. Older handlers know nothing of rendezvous.
+TEST_P(Am, OlderHandlerGetsTheDataOfARendezvous)
+{
+    handle_the_older_way(ID);
+    for (size_t size : TYPICAL_SIZES) {
+        Message &message = deliver(0, size, UCP_AM_SEND_FLAG_RNDV | UCP_AM_SEND_FLAG_REPLY);
+        EXPECT_NE(nullptr, message.reply);
+        ASSERT_EQ(UCP_CB_PARAM_FLAG_DATA, message.attributes);
+        EXPECT_TRUE(holds(message.descriptor, message.data));
+        ucp_am_data_release(receiver->worker, message.descriptor);
+    }
+}
+
+// MPICH 4 does this, from an IOV.
 TEST_P(Am, OlderCallsDeliverWholeMessages)
 {
-    auto handler = [](void *arg, void *data, size_t length, ucp_ep_h reply, unsigned flags) {
-        auto *start = static_cast<uint8_t *>(data);
-        static_cast<std::deque<Message> *>(arg)->push_back(
-            {{}, Bytes(start, start + length), data, length, flags, reply, nullptr});
-        return flags & UCP_CB_PARAM_FLAG_DATA ? UCS_INPROGRESS : UCS_OK;
-    };
-    ASSERT_OK(
-        ucp_worker_set_am_handler(receiver->worker, 0, handler, &inbox, UCP_AM_FLAG_WHOLE_MSG));
+    handle_the_older_way(0);
     for (size_t size : TYPICAL_SIZES) {
         Bytes out = pattern(size, size);
         ucp_dt_iov_t iov[] = {{out.data(), size / 3}, {out.data() + size / 3, size - size / 3}};
