@@ -102,6 +102,7 @@ struct ucp_worker {
     int event_fd, signal_fd; /* with UCP_FEATURE_WAKEUP */
     bool external_event_fd;
     _Atomic bool signalled;
+    const void *sleeper; /* the thread that last armed it, until we have signalled */
 
     struct ucp_context *context;
     struct ucp_worker_record *record;
@@ -353,6 +354,8 @@ void ucp_worker_drop_backlog(struct ucp_worker *worker);
 
 ucs_status_t ucp_wakeup_open(struct ucp_worker *worker, const ucp_worker_params_t *params);
 void ucp_wakeup_close(struct ucp_worker *worker);
+/* The application polls again, which does not show that whoever armed the worker has woken. */
+void ucp_wakeup_note_poll(struct ucp_worker *worker);
 /* The background thread's turn. */
 bool ucp_worker_serve(struct ucs_duty *duty);
 

@@ -244,8 +244,7 @@ unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
 static UCS_NOINLINE void resume(struct ucp_worker *worker)
 {
     atomic_store_explicit(&worker->duty.look_round, false, memory_order_relaxed);
-    atomic_store_explicit(&worker->duty.sleeping, false, memory_order_relaxed);
-    worker->host.wake_types = 0;
+    ucp_wakeup_note_poll(worker);
     ucp_worker_take_stock(worker);
 }
 

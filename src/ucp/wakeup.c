@@ -72,6 +72,25 @@ ucs_status_t ucp_worker_signal(ucp_worker_h worker)
     return check_feature(worker);
 }
 
+static void wake_sleeper(struct ucp_worker *worker)
+{
+    worker->duty.sleeping = false;
+    worker->sleeper = NULL;
+    ucp_worker_signal(worker);
+}
+
+/*
+ * Polling disarms the transports, and may end what another thread is waiting for. A thread that
+ * polls after its own arm may still sleep on the descriptor; then the background thread wakes it.
+ */
+void ucp_wakeup_note_poll(struct ucp_worker *worker)
+{
+    atomic_store_explicit(&worker->duty.sleeping, false, memory_order_relaxed);
+    worker->host.wake_types = 0;
+    if (worker->sleeper && worker->sleeper != __builtin_thread_pointer())
+        wake_sleeper(worker);
+}
+
 static bool arm_ifaces(struct ucp_worker *worker)
 {
     for (unsigned i = 0; i < worker->iface_count; i++)
@@ -111,6 +130,7 @@ static bool arm(struct ucp_worker *worker)
     if (sent || needs_application(worker) || !arm_ifaces(worker))
         return false;
     worker->duty.sleeping = true;
+    worker->sleeper = __builtin_thread_pointer();
     return true;
 }
 
@@ -149,7 +169,7 @@ bool ucp_worker_serve(struct ucs_duty *duty)
     unsigned rounds = 0;
 
     ucp_worker_set_background(worker, true);
-    worker->host.wake_types = duty->sleeping ? UINT32_MAX : UINT32_MAX << UCP_MSG_FIRST_URGENT;
+    worker->host.wake_types = worker->sleeper ? UINT32_MAX : UINT32_MAX << UCP_MSG_FIRST_URGENT;
     while (rounds < ROUNDS_PER_VISIT && ucp_worker_poll(worker, true))
         rounds++;
 
@@ -158,9 +178,7 @@ bool ucp_worker_serve(struct ucs_duty *duty)
     duty->revisit = ucp_worker_take_stock(worker);
     ucp_worker_set_background(worker, false);
     /* We may have taken the very event that the application is sleeping on. */
-    if (duty->sleeping && (rounds || needs_application(worker))) {
-        duty->sleeping = false;
-        ucp_worker_signal(worker);
-    }
+    if (worker->sleeper && (rounds || needs_application(worker)))
+        wake_sleeper(worker);
     return armed;
 }

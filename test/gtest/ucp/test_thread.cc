@@ -248,6 +248,29 @@ TEST_P(SleepingThreads, MessageWakesAnArmedWorker)
     }
 }
 
+// An event loop waits for the descriptor while its other tasks call progress.
+TEST_P(SleepingThreads, ProgressAfterArmingLosesNoWakeup)
+{
+    int fd = event_fd(*receiver);
+    exchange(*ep, *receiver);
+    arm_quietly(fd);
+    ucp_worker_progress(receiver->worker);
+    receiver->paused = true;
+    send_pattern(*ep, 8, 1);
+    progress_until([&] { return readable(fd, 0); }, "the wake-up");
+    receiver->paused = false;
+    recv_pattern(*receiver, 8, 1);
+}
+
+// It may have completed the very request that the sleeper waits for.
+TEST_P(WakeupThread, ProgressByAnotherThreadWakesTheSleeper)
+{
+    int fd = event_fd(*receiver);
+    arm_quietly(fd);
+    in_threads(1, [&](unsigned) { ucp_worker_progress(receiver->worker); });
+    EXPECT_TRUE(readable(fd, 0));
+}
+
 TEST_P(SleepingThreads, SleepingTargetServesRemoteAccessAndClose)
 {
     Bytes memory(MiB), out = pattern(MiB, 1), in = blank(MiB);
