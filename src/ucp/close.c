@@ -152,7 +152,7 @@ static void close_now(struct ucp_ep *ep, struct ucp_request *request)
     if (ep->eager_limit)
         ucp_link_send(ep->link, UCP_MSG_BYE, UCP_BYE_FORCED, NULL, 0);
     ucp_ep_stop(ep, UCS_ERR_CANCELED);
-    request->flags |= UCP_REQUEST_FORGIVING | UCP_REQUEST_LAST;
+    request->flags |= UCP_REQUEST_FORGIVING;
     if (ep->link || ucp_ep_has_requests(ep)) {
         ucp_request_bind(request, ep);
         request->flags |= UCP_REQUEST_AWAITS_TURN;
@@ -165,27 +165,25 @@ static void close_when_flushed(struct ucp_ep *ep, struct ucp_request *request)
     const bool has_work = !ucs_list_empty(&ep->sends) || !ucp_ep_is_flushed(ep);
 
     ucp_ep_attend(ep);
-    request->flags |=
-        UCP_REQUEST_ORDERED | UCP_REQUEST_LAST | (has_work ? 0 : UCP_REQUEST_FORGIVING);
+    request->flags |= UCP_REQUEST_ORDERED | (has_work ? 0 : UCP_REQUEST_FORGIVING);
     if (has_work || ucp_ep_is_ready(ep)) {
         ucp_request_bind(request, ep);
         ucp_ep_start_flush(ep, request);
     }
 }
 
-ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *given)
+ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 {
     struct ucp_worker *worker = ep->worker;
     const bool force =
-        given->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS && given->flags & UCP_EP_CLOSE_FLAG_FORCE;
-    ucp_request_param_t param = {.op_attr_mask = given->op_attr_mask};
+        param->op_attr_mask & UCP_OP_ATTR_FIELD_FLAGS && param->flags & UCP_EP_CLOSE_FLAG_FORCE;
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
 
     if (ucp_context_is_inherited(worker->context))
         return NULL;
     ucp_worker_enter(worker);
 
-    struct ucp_request *request = ucp_request_new(worker, given, 0);
+    struct ucp_request *request = ucp_request_new(worker, param, UCP_REQUEST_LAST);
 
     if (request) {
         const bool was_open = !(ep->flags & UCP_EP_CLOSED);
@@ -202,10 +200,7 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *given)
             close_now(ep, request);
         else
             close_when_flushed(ep, request);
-        /* The callbacks of the endpoint's requests come before the end of its close. */
-        if (!ucs_list_empty(&worker->finished))
-            param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-        result = ucp_request_return(request, &param);
+        result = ucp_request_return(request, param);
         if (was_open)
             ucp_ep_put(ep);
     }

@@ -139,7 +139,8 @@ ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 
     ucp_worker_enter(worker);
 
-    struct ucp_request *request = ucp_request_new(worker, param, UCP_REQUEST_ORDERED);
+    struct ucp_request *request =
+        ucp_request_new(worker, param, UCP_REQUEST_ORDERED | UCP_REQUEST_LAST);
 
     if (request) {
         ucp_data_init_plain(&request->data, NULL, 0);
@@ -168,7 +169,7 @@ ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_par
 
     ucp_worker_enter(worker);
 
-    struct ucp_request *request = ucp_request_new(worker, param, 0);
+    struct ucp_request *request = ucp_request_new(worker, param, UCP_REQUEST_LAST);
 
     if (request) {
         ucp_data_init_plain(&request->data, NULL, 0);

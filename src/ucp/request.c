@@ -233,6 +233,13 @@ void ucp_request_recycle(struct ucp_request *request)
         ucs_pool_put(&request->worker->requests, request);
 }
 
+/* Inside a handler no callback can run, so a blocking call would wait for them for ever. */
+static bool must_follow_callbacks(const struct ucp_request *request)
+{
+    return request->flags & UCP_REQUEST_LAST && !ucs_list_empty(&request->worker->finished) &&
+           (request->flags & UCP_REQUEST_CALLBACK || !request->worker->polling);
+}
+
 ucs_status_ptr_t ucp_request_return(struct ucp_request *request, const ucp_request_param_t *param)
 {
     if (!settle(request))
@@ -243,6 +250,10 @@ ucs_status_ptr_t ucp_request_return(struct ucp_request *request, const ucp_reque
     const bool receives = request->flags & (UCP_REQUEST_REPORTS_TAG | UCP_REQUEST_REPORTS_LENGTH);
 
     ucp_data_finish(&request->data);
+    if (ucs_unlikely(must_follow_callbacks(request))) {
+        ucp_request_end(request);
+        return request + 1;
+    }
     if (mask & UCP_OP_ATTR_FLAG_NO_IMM_CMPL && (status == UCS_OK || receives)) {
         /* Never the callback inside the call: clients fill in their area only afterwards. */
         if (request->flags & UCP_REQUEST_CALLBACK)

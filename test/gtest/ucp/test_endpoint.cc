@@ -5,6 +5,7 @@
 #include <deque>
 #include <random>
 #include <sstream>
+#include <utility>
 
 namespace
 {
@@ -147,6 +148,26 @@ TEST_P(Ep, CloseDeliversWhatWasPosted)
     expect_all_ok(ops);
     for (const Bytes &buffer : in)
         ASSERT_TRUE(holds(out.data(), buffer));
+}
+
+// Whoever sees one of these end may free what the earlier callbacks use.
+TEST_P(Ep, FlushAndCloseEndAfterEarlierCallbacks)
+{
+    const ucp_request_param_t plain = {};
+    const std::function<ucs_status_ptr_t()> calls[] = {
+        [&] { return ucp_ep_flush_nbx(*ep, &plain); },
+        [&] { return ucp_worker_flush_nbx(sender->worker, &plain); },
+        [&] { return ucp_ep_close_nbx(std::exchange(ep->handle, nullptr), &plain); }};
+    Bytes out = pattern(8, 1);
+    Region region(*receiver, nullptr, out.size());
+    Remote remote(*ep, region.describe());
+    exchange(*ep, *receiver);
+    for (const auto &call : calls) {
+        Op &written = put(*ep, out, remote.base, remote.key, AS_REQUEST);
+        EXPECT_OK(finish(call()));
+        EXPECT_TRUE(written.done());
+        EXPECT_OK(written.wait());
+    }
 }
 
 TEST_P(Ep, CloseFlushesRemoteWrites)
@@ -408,6 +429,16 @@ TEST_P(TwoWorkers, UserDataReplacesTheArgumentOfTheErrorHandler)
     progress_until([] { return argument != nullptr; }, "the error handler");
     EXPECT_EQ(&params, argument);
     EXPECT_LT(sent.wait(), UCS_OK);
+    link.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
+}
+
+TEST_P(TwoWorkers, HandlerHearsOfAPeerThatNeverSpoke)
+{
+    auto peer = std::make_unique<Node>();
+    Endpoint &link = sender->connect(*peer, HANDLED);
+    settle();
+    peer.reset();
+    EXPECT_LT(link.wait_for_error(), UCS_OK);
     link.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
 }
 
