@@ -62,10 +62,9 @@ static bool make_offer(struct ucp_request *request)
     request->type++;
     request->flags |= UCP_REQUEST_OFFERED;
     request->ep->record->rendezvous_sent++;
-    /* If the receiver pulls, somebody has to answer, also when the application has gone to compute.
-     */
-    if (!has_keys && !has_data)
-        ucs_duty_urge(&request->worker->duty);
+    /* If the receiver pulls, somebody has to answer while the application computes. */
+    if (!has_data && (!has_keys || request->ep->flags & UCP_EP_PEER_PULLS))
+        ucp_request_promise(request);
     return send_offer(request);
 }
 
@@ -116,6 +115,7 @@ void ucp_on_pull(struct uct_link *link, unsigned type, uint64_t word, const void
         length != sizeof(pull))
         return ucp_ep_reject_message(ep, type);
     memcpy(&pull, data, length);
+    ep->flags |= UCP_EP_PEER_PULLS;
     request->word = pull.id;
     request->type = UCP_MSG_DATA;
     request->flags |= pull.in_place ? UCP_REQUEST_ZERO_COPY : 0;

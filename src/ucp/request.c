@@ -110,6 +110,14 @@ void ucp_request_adopt(struct ucp_request *parent, struct ucp_request *child)
     parent->holds++;
 }
 
+void ucp_request_promise(struct ucp_request *request)
+{
+    if (!(request->flags & UCP_REQUEST_PROMISED))
+        ucs_duty_promise(&request->worker->duty, 1);
+    request->flags |= UCP_REQUEST_PROMISED;
+    ucs_duty_urge(&request->worker->duty);
+}
+
 bool ucp_request_await(struct ucp_request *request)
 {
     struct ucp_worker *worker = request->worker;
@@ -168,6 +176,8 @@ static void unbind(struct ucp_request *request)
     }
     if (request->flags & UCP_REQUEST_OWNS_RKEY)
         ucp_rkey_destroy(request->rkey);
+    if (request->flags & UCP_REQUEST_PROMISED)
+        ucs_duty_promise(&request->worker->duty, -1);
     if (request->owned)
         free(request->owned);
     request->flags &= ~UCP_REQUEST_BOUND;

@@ -32,6 +32,7 @@ enum ucp_request_flags {
     UCP_REQUEST_PLACING = 1 << 23,   /* a stream is writing into its buffer */
     UCP_REQUEST_FORGIVING = 1 << 24, /* a close that succeeds even if the peer has gone */
     UCP_REQUEST_IN_PARTS = 1 << 25,
+    UCP_REQUEST_PROMISED = 1 << 26,
 };
 
 struct ucp_request;
@@ -126,6 +127,8 @@ struct ucp_request *ucp_request_for_ep(struct ucp_ep *ep, const void *buffer, si
 struct ucp_request *ucp_request_internal(struct ucp_ep *ep, uint32_t flags);
 void ucp_request_bind(struct ucp_request *request, struct ucp_ep *ep);
 void ucp_request_adopt(struct ucp_request *parent, struct ucp_request *child);
+/* Until it ends, the background thread steps in soon after the application stops polling. */
+void ucp_request_promise(struct ucp_request *request);
 /* Gives it an id, and a hold until ucp_request_answer. On failure its `result` says why. */
 bool ucp_request_await(struct ucp_request *request);
 /* The request of this endpoint that awaits an answer under `id`, or NULL. */

@@ -96,7 +96,7 @@ void ucp_ep_enqueue(struct ucp_ep *ep, struct ucs_list *queue, struct ucp_reques
             return;
         ep->record->stalls++;
     }
-    ucs_duty_urge(&ep->worker->duty);
+    ucp_request_promise(request);
     request->holds++;
     ucs_list_append(queue, &request->queue);
     ucp_ep_mark_dirty(ep);

@@ -76,6 +76,11 @@ static void application_returned(struct ucs_lock *lock)
     ucs_duty_alert(duty);
 }
 
+static bool is_urgent(const struct ucs_duty *duty)
+{
+    return duty->urgent || duty->promises;
+}
+
 static void stand_back(struct ucs_duty *duty, uint64_t period)
 {
     ucs_poller_watch(&background.poller, &duty->events, 0);
@@ -84,7 +89,7 @@ static void stand_back(struct ucs_duty *duty, uint64_t period)
     duty->alert = period == SHORTEST_PERIOD;
     look_in(duty, period);
     /* The application may have set the timer just before we did. */
-    if (period != SHORTEST_PERIOD && duty->urgent)
+    if (period != SHORTEST_PERIOD && is_urgent(duty))
         ucs_duty_alert(duty);
 }
 
@@ -111,7 +116,7 @@ static void on_tick(struct ucs_watch *watch, uint32_t events)
     if (polls == duty->polls_seen)
         return take_over(duty);
     duty->polls_seen = polls;
-    stand_back(duty, duty->urgent ? SHORTEST_PERIOD : MIN(2 * duty->period, LONGEST_PERIOD));
+    stand_back(duty, is_urgent(duty) ? SHORTEST_PERIOD : MIN(2 * duty->period, LONGEST_PERIOD));
 }
 
 static void on_events(struct ucs_watch *watch, uint32_t events)

@@ -11,11 +11,12 @@
 
 struct ucs_duty {
     struct ucs_lock lock;
-    _Atomic uint32_t polls;  /* the application counts them */
-    _Atomic bool look_round; /* time has passed: the next poll should include descriptors */
-    _Atomic bool urgent;     /* output is held until the next poll */
-    _Atomic bool alert;      /* the thread is looking often */
-    _Atomic bool sleeping;   /* the application waits on the same descriptor */
+    _Atomic uint32_t polls;    /* the application counts them */
+    _Atomic uint32_t promises; /* unfinished work that needs polls, however many it has had */
+    _Atomic bool look_round;   /* time has passed: the next poll should include descriptors */
+    _Atomic bool urgent;       /* output is held until the next poll */
+    _Atomic bool alert;        /* the thread is looking often */
+    _Atomic bool sleeping;     /* the application waits on the same descriptor */
 
     /* Both run with the lock held. `serve` returns whether the descriptor can now be waited on. */
     bool (*serve)(struct ucs_duty *duty);
@@ -46,6 +47,14 @@ UCS_INLINE void ucs_duty_urge(struct ucs_duty *duty)
     atomic_store_explicit(&duty->urgent, true, memory_order_relaxed);
     if (!atomic_load_explicit(&duty->alert, memory_order_relaxed))
         ucs_duty_alert(duty);
+}
+
+/* Counts work that makes that promise again after every poll. Call it with the lock held. */
+UCS_INLINE void ucs_duty_promise(struct ucs_duty *duty, int change)
+{
+    const uint32_t promises = atomic_load_explicit(&duty->promises, memory_order_relaxed);
+
+    atomic_store_explicit(&duty->promises, promises + change, memory_order_relaxed);
 }
 
 /* Called as each of the application's polls begins; returns their number. */

@@ -107,6 +107,27 @@ TEST_P(Process, PostedSendsArriveWhileTheSenderComputes)
     expect_success(child);
 }
 
+TEST_P(Process, LongSendsArriveWhileTheSenderComputes)
+{
+    const size_t sizes[] = {8, 200 * KiB, 3 * MiB};
+    Child &child = spawn([&](const Peer &peer) {
+        for (size_t size : sizes) {
+            Bytes out = pattern(size, 1);
+            Op &sent = tag_send(peer.ep, out, 1);
+            progress_all();
+            peer.compute();
+            EXPECT_OK(sent.wait());
+        }
+    });
+    connect(child);
+    for (size_t size : sizes) {
+        hear(child);
+        recv_pattern(*node, size, 1);
+        child.tell();
+    }
+    expect_success(child);
+}
+
 TEST_P(Process, CompletedSendsSurviveTheSendersExit)
 {
     Child &child = spawn([](const Peer &peer) {
