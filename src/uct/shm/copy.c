@@ -386,6 +386,8 @@ void shm_copy_abort(struct shm_link *link, ucs_status_t status)
     if (link->posted != link->completed) {
         const uint64_t deadline = ucs_now() + CANCEL_WAIT;
 
+        /* Pairs with the fence in help: `closed` must show before `lent` is emptied. */
+        atomic_thread_fence(memory_order_seq_cst);
         /* A peer that is stopped short of its system call now copies nothing; one inside it ends.
          */
         memset(link->ours->lent, 0, sizeof(link->ours->lent));
