@@ -8,6 +8,8 @@
 #include <stdlib.h>
 
 #define FIRST_RETRY (2 * UCS_MILLISECOND)
+/* A dialler that hears this starts again, so it is a status that no host refuses with. */
+#define UNKNOWN_LINK UCS_ERR_NO_PROGRESS
 
 enum {
     ATTEMPTS_PER_CANDIDATE = 4, /* before the next path is tried as well */
@@ -65,7 +67,7 @@ void uct_dgram_disown(struct uct_dgram *engine, const struct uct_dgram_control *
 {
     engine->counters->foreign++;
     if (packet->header.kind == UCT_DGRAM_ACK || packet->header.kind == UCT_DGRAM_CONFIRM)
-        refuse(engine, packet, source, (struct uct_dgram_verdict){UCS_ERR_NOT_CONNECTED, 0});
+        refuse(engine, packet, source, (struct uct_dgram_verdict){UNKNOWN_LINK, 0});
 }
 
 /* The dialler */
@@ -191,7 +193,7 @@ static void refused(struct uct_dgram_link *link, const struct uct_dgram_control 
                            "belongs to another worker; the address is stale");
     } else if (link->state != UCT_DGRAM_CONFIRMING) {
         uct_dgram_end(link, UCS_ERR_CONNECTION_RESET, "has disconnected", UCT_DGRAM_GRACE);
-    } else if (status != UCS_ERR_NOT_CONNECTED) {
+    } else if (status != UNKNOWN_LINK) {
         uct_dgram_end(link, status, "refused the connection", 0);
     } else {
         /* The offer has lapsed. */
