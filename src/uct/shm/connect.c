@@ -364,7 +364,7 @@ static void watch_again(struct shm_iface *shm, struct ucs_watch *watch)
         retry_later(shm, watch);
 }
 
-/* It also expires just to have the rings looked at once more: see commit in send.c. */
+/* It also expires just to have the rings looked at once more: see wake_reader in send.c. */
 static void on_timer(struct ucs_timer *timer)
 {
     struct shm_iface *shm = ucs_container_of(timer, struct shm_iface, timer);
