@@ -110,10 +110,8 @@ void ucp_ep_end(struct ucp_ep *ep)
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
     ucp_ep_report_failure(ep);
-    /* A worker that is gone will pair no more endpoints, so it need not be remembered. */
+    /* A worker that is gone will pair no more endpoints, so it need not be remembered for good. */
     ep->peer->has_left |= !!(ep->flags & UCP_EP_PEER_LEFT);
-    if (ep->flags & UCP_EP_PEER_LEFT && ep->in_peer.next == ep->in_peer.prev)
-        ep->peer->next_pair = 0;
     ucp_ep_put(ep);
 }
 

@@ -92,7 +92,8 @@ struct ucp_worker {
     uint32_t next_salt;
     /* Hashed by uid. Not with uthash, whose 56 bytes for each would make endpoints too dear. */
     SLIST_HEAD(ucp_peers, ucp_peer) * peers;
-    size_t peer_count, peer_buckets;
+    size_t peer_count, peer_buckets, departed_count;
+    struct ucs_list departed; /* peers that have left and have no endpoint, oldest first */
     struct ucp_am_handler *am_handlers;
     size_t am_handler_count, am_alignment;
     struct ucs_list am_kept; /* data that handlers have kept */
@@ -120,6 +121,7 @@ struct ucp_peer {
     bool has_left;               /* as far as its latest endpoint could tell */
     struct ucp_address *address; /* NULL until it is known */
     struct ucs_list endpoints;   /* those that the application has not claimed come first */
+    struct ucs_list in_departed;
     SLIST_ENTRY(ucp_peer) in_bucket;
 };
 

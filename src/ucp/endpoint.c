@@ -3,6 +3,10 @@
 
 #include <stdlib.h>
 
+enum {
+    DEPARTED_MAX = 64
+};
+
 /* The upper half of a uid is random, and the lower half counts. */
 static struct ucp_peers *bucket_of(const struct ucp_worker *worker, uint64_t uid)
 {
@@ -29,11 +33,27 @@ static void grow_table(struct ucp_worker *worker)
     free(old);
 }
 
+static void unlist_departed(struct ucp_worker *worker, struct ucp_peer *peer)
+{
+    worker->departed_count -= !ucs_list_empty(&peer->in_departed);
+    ucs_list_detach(&peer->in_departed);
+}
+
+static void forget(struct ucp_worker *worker, struct ucp_peer *peer)
+{
+    unlist_departed(worker, peer);
+    SLIST_REMOVE(bucket_of(worker, peer->uid), peer, ucp_peer, in_bucket);
+    worker->peer_count--;
+    free(peer);
+}
+
 struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
                               const struct ucp_address *address)
 {
     struct ucp_peer *peer;
 
+    while (worker->departed_count > DEPARTED_MAX)
+        forget(worker, ucs_container_of(worker->departed.next, struct ucp_peer, in_departed));
     if (worker->peer_count >= 2 * worker->peer_buckets)
         grow_table(worker);
     if (!worker->peers)
@@ -47,9 +67,11 @@ struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
             return NULL;
         peer->uid = uid;
         ucs_list_init(&peer->endpoints);
+        ucs_list_init(&peer->in_departed);
         SLIST_INSERT_HEAD(bucket_of(worker, uid), peer, in_bucket);
         worker->peer_count++;
     }
+    unlist_departed(worker, peer);
     if (address && !peer->address) {
         peer->address = malloc(address->length);
         if (!peer->address) {
@@ -61,18 +83,22 @@ struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
     return peer;
 }
 
-/* The count of pairs outlives the endpoints, because the peer's own count does. */
+/*
+ * The count of pairs outlives the endpoints, because the peer's own count does. Even one that seems
+ * to have left is kept for a while: it may only have closed by force, with no room to say so.
+ */
 void ucp_peer_put(struct ucp_worker *worker, struct ucp_peer *peer)
 {
     if (!ucs_list_empty(&peer->endpoints))
         return;
     free(peer->address);
     peer->address = NULL;
-    if (peer->next_pair && !peer->has_left)
-        return;
-    SLIST_REMOVE(bucket_of(worker, peer->uid), peer, ucp_peer, in_bucket);
-    worker->peer_count--;
-    free(peer);
+    if (!peer->next_pair) {
+        forget(worker, peer);
+    } else if (peer->has_left) {
+        ucs_list_append(&worker->departed, &peer->in_departed);
+        worker->departed_count++;
+    }
 }
 
 void ucp_peers_cleanup(struct ucp_worker *worker)

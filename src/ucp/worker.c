@@ -132,7 +132,8 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     struct ucs_list *const lists[] = {&worker->finished, &worker->blocked,   &worker->attention,
                                       &worker->backlog,  &worker->failed,    &worker->arrivals,
                                       &worker->held,     &worker->waiting,   &worker->dirty,
-                                      &worker->readable, &worker->listeners, &worker->am_kept};
+                                      &worker->readable, &worker->listeners, &worker->am_kept,
+                                      &worker->departed};
 
     for (size_t i = 0; i < ucs_count_of(lists); i++)
         ucs_list_init(lists[i]);

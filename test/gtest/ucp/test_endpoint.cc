@@ -432,14 +432,23 @@ TEST_P(TwoWorkers, UserDataReplacesTheArgumentOfTheErrorHandler)
     link.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
 }
 
-TEST_P(TwoWorkers, HandlerHearsOfAPeerThatNeverSpoke)
+// With its link full, a forced close cannot say goodbye, and looks to the peer like a death.
+TEST_P(TwoWorkers, StreamsPairAgainAfterAForcedClose)
 {
-    auto peer = std::make_unique<Node>();
-    Endpoint &link = sender->connect(*peer, HANDLED);
-    settle();
-    peer.reset();
-    EXPECT_LT(link.wait_for_error(), UCS_OK);
-    link.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
+    Node one, other;
+    Endpoint &first = one.connect(other, HANDLED), &second = other.connect(one, HANDLED);
+    exchange(first, other);
+    Bytes out = pattern(64 * KiB, 1), in = blank(8);
+    other.paused = true;
+    while (stream_send(first, out).done())
+        continue;
+    first.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
+    other.paused = false;
+    stderr_of([&] { second.wait_for_error(); });
+    second.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
+    EXPECT_OK(stream_send(one.connect(other), {out.data(), in.size()}).wait());
+    EXPECT_OK(stream_recv(other.connect(one), in).wait());
+    EXPECT_TRUE(holds(out.data(), in));
 }
 
 TEST_P(TwoWorkers, DestroyedPeerIsAnError)
