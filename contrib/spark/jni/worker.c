@@ -154,9 +154,10 @@ void NATIVE(progress)(JNIEnv *env, jclass class, jlong handle, jboolean may_slee
 {
     struct worker *worker = pointer_of(handle);
 
+    /* Repeated empty polls make the library yield the core, which a sleep does better. */
     worker->has_news = false;
     for (unsigned polls = 0; ucp_worker_progress(worker->ucp);)
-        if (++polls == POLLS_PER_TURN)
+        if (worker->has_news || ++polls == POLLS_PER_TURN)
             return;
     if (may_sleep && !worker->has_news)
         check(env, ucp_worker_wait(worker->ucp));

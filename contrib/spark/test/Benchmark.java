@@ -28,6 +28,8 @@ public final class Benchmark {
     private record Pair<T>(Cluster.Run<T> netty, Cluster.Run<T> weft) {}
 
     private static final int MAPS = 16, REDUCERS = 32, VALUE = 16 << 10;
+    /** Until then, the JIT compiler takes much of a core. */
+    private static final int WARM_UP_PAIRS = 4;
     private static final long BYTES = 1_500_000_000;
     /** Spark's reader keeps 48 MiB in flight, in five requests. */
     private static final int IN_FLIGHT = 48 << 20, REQUEST = IN_FLIGHT / 5;
@@ -53,16 +55,15 @@ public final class Benchmark {
         }
     }
 
-    /** The first pair only warms up. */
     private <T> List<Pair<T>> alternate(Callable<T> job) throws Exception {
         List<Pair<T>> results = new ArrayList<>();
-        for (int i = 0; i <= pairs; i++) {
+        for (int i = 0; i < WARM_UP_PAIRS + pairs; i++) {
             boolean weftFirst = i % 2 == 0;
             Cluster.Run<T> first = cluster.run(weftFirst, job), second =
                                                                     cluster.run(!weftFirst, job);
             results.add(weftFirst ? new Pair<>(second, first) : new Pair<>(first, second));
         }
-        return results.subList(1, results.size());
+        return results.subList(WARM_UP_PAIRS, results.size());
     }
 
     private static <T> double median(List<T> items, ToDoubleFunction<T> value) {

@@ -17,7 +17,8 @@ export SPARK_HOME=$PWD/home SPARK_LOCAL_DIRS=$PWD/blocks
 submit() {
     local wrapper
     read -ra wrapper <<<"${TEST_WRAPPER-}"
-    timeout -k 10 600 "${wrapper[@]}" home/bin/spark-submit --master 'local-cluster[2,1,2048]' \
+    timeout --foreground -k 10 600 "${wrapper[@]}" home/bin/spark-submit \
+        --master 'local-cluster[2,1,2048]' \
         -c spark.executor.memory=2g -c spark.driver.host=127.0.0.1 -c spark.ui.enabled=false \
         -c spark.shuffle.readHostLocalDisk=false -c spark.plugins=org.weft.spark.WeftPlugin "$@"
 }
