@@ -130,6 +130,9 @@ class Mount(Case):
 
     def test_no_dead_mount_remains(self):
         root, publisher = self.mount_point(), self.publisher()
+        # The daemon rightly goes on ignoring what a background job or nohup has it ignore.
+        for ignorable in signal.SIGINT, signal.SIGHUP:
+            signal.signal(ignorable, signal.SIG_DFL)
         for ending in signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP, None:
             daemon = self.daemon(root)
             self.assertIn(str(publisher.pid), os.listdir(root))
