@@ -134,6 +134,16 @@ ucs_status_t ib_events_open(struct ib_events *events, struct ib_device *device,
     return status;
 }
 
+/* Under the lock, since any worker's thread may be the one that reads the QP's first event. */
+struct ibv_qp *ib_events_adopt(struct ib_events *events, struct ibv_qp *qp)
+{
+    pthread_mutex_lock(&events->device->adapter->lock);
+    if (qp)
+        qp->qp_context = events;
+    pthread_mutex_unlock(&events->device->adapter->lock);
+    return qp;
+}
+
 void ib_events_close(struct ib_events *events)
 {
     pthread_mutex_lock(&events->device->adapter->lock);

@@ -88,7 +88,7 @@ struct ib_notice {
     uint32_t qp_num; /* 0 for an event of the port or the adapter */
 };
 
-/* An iface's ear. A QP whose qp_context points here has its asynchronous events sent here. */
+/* An iface's ear. */
 struct ib_events {
     struct ib_device *device;
     struct ucs_poller *poller;
@@ -108,5 +108,7 @@ struct ib_events {
 ucs_status_t ib_events_open(struct ib_events *events, struct ib_device *device,
                             struct ucs_poller *poller);
 void ib_events_close(struct ib_events *events);
+/* Sends the events of a new QP, which may be NULL, here. Returns the QP. */
+struct ibv_qp *ib_events_adopt(struct ib_events *events, struct ibv_qp *qp);
 
 #endif

@@ -229,14 +229,14 @@ static void stop(struct ib_iface *base)
 
 static struct ibv_qp *create_qp(struct verbs_iface *iface)
 {
-    struct ibv_qp_init_attr attr = {.qp_context = &iface->base.events,
-                                    .send_cq = iface->sends.cq,
+    struct ibv_qp_init_attr attr = {.send_cq = iface->sends.cq,
                                     .recv_cq = iface->receives.cq,
                                     .srq = iface->srq,
                                     .cap = {IB_SQ_BLOCKS, 0, IB_WQE_PIECES, 0, iface->max_inline},
                                     .qp_type = IBV_QPT_RC};
 
-    return ibv_create_qp(iface->base.device->adapter->pd, &attr);
+    return ib_events_adopt(&iface->base.events,
+                           ibv_create_qp(iface->base.device->adapter->pd, &attr));
 }
 
 static bool create(struct ib_link *link)

@@ -158,6 +158,9 @@ TEST_P(Job, SignalsStayTheApplications)
         action.sa_handler = [](int) { faults += mprotect(guard, 1, PROT_WRITE) == 0; };
         sigaction(SIGSEGV, &action, nullptr);
         action.sa_handler = [](int) { (gettid() == application ? ticks : strays)++; };
+        // The software adapter's watch on unmaps lets a signal interrupt them, as nothing else
+        // does.
+        action.sa_flags = getenv("WEFT_TEST_ADAPTER") != nullptr ? SA_RESTART : 0;
         sigaction(SIGPROF, &action, nullptr);
         sigevent event = {};
         event.sigev_signo = SIGPROF;

@@ -105,7 +105,6 @@ bool ib_mlx5_create_qp(struct ib_iface *base, struct ib_mlx5_sq *sq,
     struct ib_mlx5_iface *iface = ib_mlx5_of(base);
     const bool dc = extras->comp_mask & MLX5DV_QP_INIT_ATTR_MASK_DC;
     struct ibv_qp_init_attr_ex attr = {
-        .qp_context = &base->events,
         .send_cq = iface->sends.cq,
         .recv_cq = iface->receives.cq,
         .srq = dc ? NULL : iface->srq.srq,
@@ -120,7 +119,8 @@ bool ib_mlx5_create_qp(struct ib_iface *base, struct ib_mlx5_sq *sq,
         attr.send_ops_flags = IBV_QP_EX_WITH_RDMA_WRITE;
         extras->comp_mask |= MLX5DV_QP_INIT_ATTR_MASK_SEND_OPS_FLAGS;
     }
-    sq->base.qp = mlx5dv_create_qp(base->device->adapter->context, &attr, extras);
+    sq->base.qp = ib_events_adopt(&base->events,
+                                  mlx5dv_create_qp(base->device->adapter->context, &attr, extras));
     if (!sq->base.qp || (errno = mlx5dv_init_obj(&(struct mlx5dv_obj){.qp = {sq->base.qp, &layout}},
                                                  MLX5DV_OBJ_QP)) != 0)
         return false;
