@@ -108,7 +108,7 @@ static bool atomic_at_once(struct ucp_ep *ep, const struct ucp_atomic *atomic,
     return true;
 }
 
-static ucs_status_ptr_t post_atomic(struct ucp_ep *ep, const struct ucp_atomic *atomic,
+static ucs_status_ptr_t post_atomic(struct ucp_ep *ep, struct ucp_atomic *atomic,
                                     struct ucp_rkey *rkey, void *reply,
                                     const ucp_request_param_t *param)
 {
@@ -117,6 +117,17 @@ static ucs_status_ptr_t post_atomic(struct ucp_ep *ep, const struct ucp_atomic *
     if (!wants_request && atomic_at_once(ep, atomic, rkey, reply)) {
         ep->record->atomics++;
         return NULL;
+    }
+
+    if (reply && !rkey->mapping && !(param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+        ucp_rma_may_start_now(ep, false) && !uses_device(ep, rkey)) {
+        const struct ucp_question question = {UCP_MSG_ATOMIC, rkey->region, atomic, sizeof(*atomic),
+                                              &atomic->id};
+        struct ucp_request *asked = ucp_request_ask(ep, reply, atomic->size, param, &question);
+
+        ep->record->atomics += !!asked;
+        if (asked)
+            return asked + 1;
     }
 
     /* OSHMEM neither waits for nor frees an atomic that fetches nothing. */
@@ -142,6 +153,18 @@ static ucs_status_ptr_t post_atomic(struct ucp_ep *ep, const struct ucp_atomic *
     return NULL;
 }
 
+UCS_INLINE void read_operand(struct ucp_atomic *atomic, const void *from)
+{
+    uint32_t narrow;
+
+    if (atomic->size == sizeof(narrow)) {
+        memcpy(&narrow, from, sizeof(narrow));
+        atomic->operand = narrow;
+    } else {
+        memcpy(&atomic->operand, from, sizeof(atomic->operand));
+    }
+}
+
 ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
                                    size_t count, uint64_t address, ucp_rkey_h rkey,
                                    const ucp_request_param_t *param)
@@ -161,10 +184,10 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
                                    "8 bytes, and for compare-swap a reply buffer"));
     if (!ucp_rkey_allows(rkey, address, size, access))
         return UCS_STATUS_PTR(ucp_rkey_refuse(rkey, address, size, access));
-    ucp_put_bytes(&atomic.operand, buffer, size);
+    read_operand(&atomic, buffer);
     if (opcode == UCP_ATOMIC_OP_CSWAP) {
         atomic.compare = atomic.operand;
-        ucp_put_bytes(&atomic.operand, reply, size);
+        read_operand(&atomic, reply);
     }
     ucp_worker_enter(ep->worker);
 

@@ -10,7 +10,7 @@ typedef void any_callback(void);
 
 static const ucp_request_param_t plain;
 
-/* See ucp_request_report for why an older callback can stand for a newer one. */
+/* See call_back in request.c for why an older callback can stand for a newer one. */
 UCS_INLINE void fill(ucp_request_param_t *param, uint32_t mask, any_callback *callback,
                      ucp_datatype_t datatype, unsigned flags)
 {

@@ -209,22 +209,6 @@ unsigned ucp_worker_poll(struct ucp_worker *worker, bool descriptors)
     return poll_once(worker, descriptors, true);
 }
 
-unsigned ucp_worker_report_finished(struct ucp_worker *worker)
-{
-    struct ucs_list *const last = worker->finished.prev;
-    unsigned count = 0;
-
-    /* Only those that are due now: a callback that posts again must not keep us here for ever. */
-    for (bool more = true; more && !ucs_list_empty(&worker->finished); count++) {
-        struct ucs_list *node = worker->finished.next;
-
-        more = node != last;
-        ucs_list_remove(node);
-        ucp_request_report(ucp_request_queued(node));
-    }
-    return count;
-}
-
 unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
 {
     unsigned count = ucp_worker_report_finished(worker);
@@ -260,8 +244,10 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
         if (ucs_unlikely(look))
             resume(worker);
         count = poll_once(worker, look, false);
-        if (!ucs_list_empty(&worker->finished) || ucs_unlikely(worker->has_chores))
+        if (ucs_unlikely(worker->has_chores))
             count += ucp_worker_run_callbacks(worker);
+        else if (!ucs_list_empty(&worker->finished))
+            count += ucp_worker_report_finished(worker);
         if (count)
             worker->idle_polls = 0;
         else if (ucs_unlikely(++worker->idle_polls % IDLE_POLLS_PER_LOOK == 0))

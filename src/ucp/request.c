@@ -86,6 +86,37 @@ struct ucp_request *ucp_request_for_ep(struct ucp_ep *ep, const void *buffer, si
     return request;
 }
 
+/* Makes no call but the link's. */
+__attribute__((flatten)) struct ucp_request *ucp_request_ask(struct ucp_ep *ep, void *buffer,
+                                                             size_t length,
+                                                             const ucp_request_param_t *param,
+                                                             const struct ucp_question *question)
+{
+    struct ucp_worker *worker = ep->worker;
+    struct ucp_request *request =
+        ucp_request_new(worker, param, UCP_REQUEST_ORDERED | UCP_REQUEST_WANTS_DATA);
+
+    if (!request)
+        return NULL;
+
+    const uint64_t id = *question->id =
+        ucs_table_add(&worker->awaited, request, ++worker->next_salt);
+
+    if (ucs_unlikely(!id || !ucp_link_send(ep->link, question->type, question->region,
+                                           question->bytes, question->length))) {
+        if (id)
+            ucs_table_remove(&worker->awaited, id);
+        *question->id = 0;
+        ucp_request_recycle(request);
+        return NULL;
+    }
+    ucp_data_init_plain(&request->data, buffer, length);
+    ucp_request_bind(request, ep);
+    request->id = id;
+    ucp_ep_mark_dirty(ep);
+    return request;
+}
+
 struct ucp_request *ucp_request_internal(struct ucp_ep *ep, uint32_t flags)
 {
     struct ucp_request *request = ucs_pool_get(&ep->worker->internal_requests);
@@ -140,7 +171,7 @@ struct ucp_request *ucp_request_find(const struct ucp_ep *ep, uint64_t id)
     return request && request->ep == ep ? request : NULL;
 }
 
-void ucp_request_answer(struct ucp_request *request, ucs_status_t status)
+__attribute__((flatten)) void ucp_request_answer(struct ucp_request *request, ucs_status_t status)
 {
     ucs_table_remove(&request->worker->awaited, request->id);
     request->id = 0;
@@ -233,7 +264,9 @@ void ucp_request_drop_hold(struct ucp_request *request, ucs_status_t status)
         ucp_request_end(request);
     if (parent)
         ucp_request_drop_hold(parent, status);
-    if (ordered_on)
+    if (ordered_on && !ucs_list_empty(&ordered_on->ordered) &&
+        ucs_container_of(ordered_on->ordered.next, struct ucp_request, in_ep)->flags &
+            UCP_REQUEST_AWAITS_TURN)
         ucp_ep_advance_flushes(ordered_on);
 }
 
@@ -283,32 +316,63 @@ ucs_status_ptr_t ucp_request_return(struct ucp_request *request, const ucp_reque
 }
 
 /* The older callbacks lack the last argument, which both ABIs let a caller pass all the same. */
-void ucp_request_report(struct ucp_request *request)
+UCS_INLINE void call_back(struct ucp_request *request, const struct ucp_request *fields,
+                          uint32_t flags)
 {
-    ucp_data_finish(&request->data);
+    if (flags & UCP_REQUEST_REPORTS_TAG)
+        ((ucp_tag_recv_nbx_callback_t)fields->callback)(request + 1, fields->result, &fields->info,
+                                                        fields->user_data);
+    else if (flags & UCP_REQUEST_REPORTS_LENGTH)
+        ((ucp_stream_recv_nbx_callback_t)fields->callback)(request + 1, fields->result,
+                                                           fields->info.length, fields->user_data);
+    else
+        ((ucp_send_nbx_callback_t)fields->callback)(request + 1, fields->result, fields->user_data);
+}
 
-    /* Copies, since memory of the caller's may be reused once the status shows. */
+/* From a copy, since memory of the caller's may be reused once the status shows. */
+static UCS_NOINLINE void report_external(struct ucp_request *request)
+{
+    struct ucp_request copy;
+
+    memcpy(&copy, request, offsetof(struct ucp_request, data));
+    atomic_store_explicit(&request->status, copy.result, memory_order_release);
+    if (copy.flags & UCP_REQUEST_CALLBACK)
+        call_back(request, &copy, copy.flags);
+}
+
+/* Lets the application see that it has ended, callback included. */
+UCS_INLINE void report(struct ucp_worker *worker, struct ucp_request *request)
+{
+    if (ucs_unlikely(request->data.kind == UCP_DATATYPE_GENERIC))
+        ucp_data_finish(&request->data);
+
     const uint32_t flags = request->flags;
-    const ucs_status_t status = request->result;
-    const ucp_tag_recv_info_t info = request->info;
-    void (*const callback)(void) = request->callback;
-    void *const user_data = request->user_data;
 
+    if (ucs_unlikely(flags & UCP_REQUEST_EXTERNAL))
+        return report_external(request);
     request->flags = flags | UCP_REQUEST_IN_CALLBACK;
-    atomic_store_explicit(&request->status, status, memory_order_release);
-    if (flags & UCP_REQUEST_CALLBACK) {
-        if (flags & UCP_REQUEST_REPORTS_TAG)
-            ((ucp_tag_recv_nbx_callback_t)callback)(request + 1, status, &info, user_data);
-        else if (flags & UCP_REQUEST_REPORTS_LENGTH)
-            ((ucp_stream_recv_nbx_callback_t)callback)(request + 1, status, info.length, user_data);
-        else
-            ((ucp_send_nbx_callback_t)callback)(request + 1, status, user_data);
-    }
-    if (flags & UCP_REQUEST_EXTERNAL)
-        return;
+    atomic_store_explicit(&request->status, request->result, memory_order_release);
+    if (flags & UCP_REQUEST_CALLBACK)
+        call_back(request, request, flags);
     request->flags &= ~UCP_REQUEST_IN_CALLBACK;
     if (request->flags & UCP_REQUEST_RELEASED)
-        ucp_request_recycle(request);
+        ucs_pool_put(&worker->requests, request);
+}
+
+unsigned ucp_worker_report_finished(struct ucp_worker *worker)
+{
+    struct ucs_list *const last = worker->finished.prev;
+    unsigned count = 0;
+
+    /* Only those that are due now: a callback that posts again must not keep us here for ever. */
+    for (bool more = true; more && !ucs_list_empty(&worker->finished); count++) {
+        struct ucs_list *node = worker->finished.next;
+
+        more = node != last;
+        ucs_list_remove(node);
+        report(worker, ucp_request_queued(node));
+    }
+    return count;
 }
 
 ucs_status_t ucp_request_check_status(void *handle)
@@ -359,6 +423,10 @@ void ucp_request_free(void *handle)
     struct ucp_request *request = ucp_request_of(handle);
     struct ucp_worker *worker = request->worker;
 
+    if (ucs_lock_is_mine(&worker->duty.lock) && request->flags & UCP_REQUEST_IN_CALLBACK) {
+        request->flags |= UCP_REQUEST_RELEASED;
+        return;
+    }
     if (ucs_lock_enter_briefly(&worker->duty.lock)) {
         const bool quick = !is_kept(request) && ucs_pool_puts_quickly(&worker->requests, request);
 
@@ -404,7 +472,7 @@ void ucp_request_cancel(ucp_worker_h worker, void *handle)
         }
         request->flags &= ~(UCP_REQUEST_POSTED | UCP_REQUEST_IN_STREAM);
         request->result = UCS_ERR_CANCELED;
-        ucp_request_report(request);
+        report(worker, request);
     }
     ucp_worker_leave(worker);
 }

@@ -123,6 +123,22 @@ UCS_INLINE struct ucp_request *ucp_request_new(struct ucp_worker *worker,
 struct ucp_request *ucp_request_for_ep(struct ucp_ep *ep, const void *buffer, size_t count,
                                        const ucp_request_param_t *param, uint32_t flags,
                                        bool sending);
+/* A get or an atomic as one message, in which `id` points to the place for the request's. */
+struct ucp_question {
+    unsigned type;
+    uint64_t region;
+    const void *bytes;
+    size_t length;
+    uint64_t *id;
+};
+
+/*
+ * Sends the question at once, and gives a request whose one hold is the data in answer. With NULL,
+ * nothing was done.
+ */
+struct ucp_request *ucp_request_ask(struct ucp_ep *ep, void *buffer, size_t length,
+                                    const ucp_request_param_t *param,
+                                    const struct ucp_question *question);
 /* One of our own, with no data, bound to `ep`, which fails if memory is short. */
 struct ucp_request *ucp_request_internal(struct ucp_ep *ep, uint32_t flags);
 void ucp_request_bind(struct ucp_request *request, struct ucp_ep *ep);
@@ -139,8 +155,6 @@ void ucp_request_abort(struct ucp_request *request, ucs_status_t status);
 void ucp_request_drop_hold(struct ucp_request *request, ucs_status_t status);
 /* Drops the creator's hold, and gives what the application's call should return. */
 ucs_status_ptr_t ucp_request_return(struct ucp_request *request, const ucp_request_param_t *param);
-/* Lets the application see that it has ended, callback included. */
-void ucp_request_report(struct ucp_request *request);
 void ucp_request_recycle(struct ucp_request *request);
 /* Progresses until a call's result has ended, and frees it. */
 ucs_status_t ucp_request_wait(struct ucp_worker *worker, ucs_status_ptr_t result);

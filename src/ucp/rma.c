@@ -254,6 +254,31 @@ ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint
     return result;
 }
 
+/* Returns whether it was done or begun, and if only begun sets `result`. */
+UCS_INLINE bool get_at_once(struct ucp_ep *ep, void *buffer, size_t length, uint64_t address,
+                            const struct ucp_rkey *rkey, const ucp_request_param_t *param,
+                            ucs_status_ptr_t *result)
+{
+    struct uct_link *rails[UCP_LINKS_MAX];
+
+    if (!ucp_rma_may_start_now(ep, false))
+        return false;
+    if (rkey->mapping) {
+        ucs_copy(buffer, ucp_rkey_mapped(rkey, address), length);
+        return true;
+    }
+    if (!length || param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL ||
+        (length >= ep->link->iface->min_rma && ucp_ep_rails(ep, rkey, length, rails)))
+        return false;
+
+    struct ucp_get get = {address, length, 0};
+    const struct ucp_question question = {UCP_MSG_GET, rkey->region, &get, sizeof(get), &get.id};
+    struct ucp_request *asked = ucp_request_ask(ep, buffer, length, param, &question);
+
+    *result = asked ? asked + 1 : NULL;
+    return asked;
+}
+
 ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t address,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
@@ -262,9 +287,8 @@ ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t a
     ucs_status_ptr_t result = NULL;
 
     ucp_worker_enter(worker);
-    if (ucp_rkey_allows(rkey, address, length, UCT_REMOTE_READ) && rkey->mapping &&
-        ucp_rma_may_start_now(ep, false)) {
-        ucs_copy(buffer, ucp_rkey_mapped(rkey, address), length);
+    if (ucp_rkey_allows(rkey, address, length, UCT_REMOTE_READ) &&
+        get_at_once(ep, buffer, length, address, rkey, param, &result)) {
         ep->record->gets++;
         ep->record->get_bytes += length;
     } else {

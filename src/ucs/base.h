@@ -85,6 +85,9 @@ UCS_INLINE void ucs_copy(void *to, const void *from, size_t length)
     } else if (length - 16 <= 16) {
         memcpy(target, source, 16);
         memcpy(target + length - 16, source + length - 16, 16);
+    } else if (length - 32 <= 32) {
+        memcpy(target, source, 32);
+        memcpy(target + length - 32, source + length - 32, 32);
     } else if (length != 0) {
         memcpy(target, source, length);
     }

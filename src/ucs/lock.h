@@ -69,6 +69,13 @@ UCS_INLINE bool ucs_lock_enter_briefly(struct ucs_lock *lock)
     return false;
 }
 
+/* May be false although the caller holds it, by the mutex. */
+UCS_INLINE bool ucs_lock_is_mine(const struct ucs_lock *lock)
+{
+    return ucs_lock_is_usual_holder(lock) &&
+           atomic_load_explicit(&lock->depth, memory_order_relaxed);
+}
+
 UCS_INLINE void ucs_lock_leave_briefly(struct ucs_lock *lock)
 {
     atomic_store_explicit(&lock->depth, 0, memory_order_release);

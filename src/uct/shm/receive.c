@@ -167,6 +167,32 @@ static UCS_NOINLINE unsigned receive_from_tray(struct shm_link *link, const stru
     }
 }
 
+/*
+ * The messages that set the rate, in a loop with nothing else in it. They fit half a line, so they
+ * cannot pass the end of the ring, and while we hold the shuttle none can come that way.
+ */
+UCS_INLINE unsigned receive_tiny(struct shm_link *link, const struct uct_host *host, unsigned most)
+{
+    const uint64_t judged = ~shm_header(0, UCT_TYPES - 1, 15, true);
+    uint64_t head = link->head;
+    unsigned count = 0;
+
+    for (; count < most && link->has_shuttle; count++) {
+        const struct shm_record *record = record_at(link, head);
+        const uint64_t header = header_of(record);
+
+        if ((header & judged) != shm_stamp(head))
+            break;
+        __builtin_prefetch((const char *)record + UCS_CACHE_LINE);
+        uct_deliver(host, &link->link, shm_header_type(header), record->word, record + 1,
+                    shm_header_length(header));
+        head =
+            (head | (shm_header_packed(header) ? UCS_CACHE_LINE / 2 - 1 : UCS_CACHE_LINE - 1)) + 1;
+    }
+    link->head = head;
+    return count;
+}
+
 static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_host *host)
 {
     /* The line after a lone message is a miss, which would only hold up the answer. */
@@ -179,6 +205,10 @@ static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_hos
         if (tray_is_open(link))
             return receive_from_tray(link, host);
         link->their_tray_start = UINT64_MAX;
+        give_back_room_if_due(link);
+    }
+    if (most > 1) {
+        count = receive_tiny(link, host, most);
         give_back_room_if_due(link);
     }
     for (; count < most; count++) {
@@ -282,7 +312,11 @@ unsigned shm_poll(struct uct_iface *iface)
 
         if (ucs_unlikely(link->gathering))
             shm_stop_gathering(link);
-        if (!may_have_message(link))
+        if (link->was_empty && !host->paused && receive_shuttle(link, host)) {
+            link->was_empty = false;
+            link->has_received = true;
+            count++;
+        } else if (!may_have_message(link))
             link->was_empty = true;
         else if (!host->paused)
             count += receive(link, host);

@@ -198,18 +198,24 @@ UCS_INLINE void commit(struct shm_link *link, unsigned type, uint64_t word, size
     wake_reader(link, type);
 }
 
+UCS_INLINE void send_in_shuttle(struct shm_link *link, unsigned type, uint64_t word,
+                                const void *data, size_t length)
+{
+    struct shm_record *shuttle = &link->segment->shuttle;
+
+    ucs_copy(shuttle + 1, data, length);
+    shuttle->word = word;
+    set_header(shuttle, shm_header(shm_stamp(link->tail) + !link->side, type, length, false));
+    link->has_shuttle = false;
+    join_burst(link);
+    wake_reader(link, type);
+}
+
 static UCS_NOINLINE bool send_slowly(struct shm_link *link, unsigned type, uint64_t word,
                                      const void *data, size_t length)
 {
     if (link->has_shuttle && length <= SHM_SHUTTLE_MESSAGE) {
-        struct shm_record *shuttle = &link->segment->shuttle;
-
-        link->has_shuttle = false;
-        join_burst(link);
-        ucs_copy(shuttle + 1, data, length);
-        shuttle->word = word;
-        set_header(shuttle, shm_header(shm_stamp(link->tail) + !link->side, type, length, false));
-        wake_reader(link, type);
+        send_in_shuttle(link, type, word, data, length);
         return true;
     }
     if (!has_room(link, length))
@@ -230,8 +236,11 @@ bool shm_send(struct uct_link *base, unsigned type, uint64_t word, const void *d
 {
     struct shm_link *link = shm_link_of(base);
 
-    if (ucs_unlikely(length - 8 > 8 || link->has_shuttle ||
-                     shm_record_end(link->tail, length, false) > link->limit))
+    if (length - 8 <= 8 && link->has_shuttle) {
+        send_in_shuttle(link, type, word, data, length);
+        return true;
+    }
+    if (ucs_unlikely(length - 8 > 8 || shm_record_end(link->tail, length, false) > link->limit))
         return send_slowly(link, type, word, data, length);
     ucs_copy(record_at(link, link->tail) + 1, data, length);
     commit(link, type, word, length);
