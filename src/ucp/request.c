@@ -23,6 +23,8 @@ void ucp_request_pools_init(struct ucp_worker *worker)
 
     ucs_pool_init(&worker->internal_requests, sizeof(struct ucp_request));
     ucs_pool_init(&worker->requests, sizeof(struct ucp_request) + context->request_size);
+    /* An application that had this many requests open will again, and making them anew is slow. */
+    worker->requests.spare_bytes = 32 << 20;
     worker->requests.private_size = sizeof(struct ucp_request);
     worker->requests.construct = context->request_init ? construct : NULL;
     worker->requests.destruct = context->request_cleanup ? destruct : NULL;

@@ -3,7 +3,7 @@
 #include <sched.h>
 
 enum {
-    PATIENCE = 256, /* some microseconds */
+    PATIENCE = 2048, /* some ten microseconds */
     PATIENCE_IN_A_CROWD = 2,
     CROWD_MEMORY = 32,
 };

@@ -16,6 +16,7 @@ void ucs_pool_init(struct ucs_pool *pool, size_t object_size)
 {
     *pool = (struct ucs_pool){.current = &no_slab,
                               .slab_size = SMALLEST_SLAB,
+                              .spare_bytes = SPARE_BYTES,
                               .object_size = ucs_align_up(object_size, _Alignof(max_align_t)),
                               .private_size = object_size};
     while (pool->slab_size < OBJECTS_PER_SLAB * pool->object_size)
@@ -123,7 +124,7 @@ void ucs_pool_reshelve(struct ucs_pool *pool, struct ucs_slab *slab)
     ucs_list_remove(&slab->list);
     if (slab->used) {
         ucs_list_append(&pool->roomy, &slab->list);
-    } else if (pool->empty_bytes < SPARE_BYTES) {
+    } else if (pool->empty_bytes < pool->spare_bytes) {
         ucs_list_prepend(&pool->empty, &slab->list);
         pool->empty_bytes += pool->slab_size;
     } else {

@@ -23,7 +23,7 @@ struct ucs_pool {
     size_t slab_size, object_size;
     bool in_valgrind;
     struct ucs_list roomy, full, empty;
-    size_t empty_bytes;
+    size_t empty_bytes, spare_bytes; /* how much in empty slabs it has, and may keep */
     /* Optional. Called once in an object's life, not once per use. Its first word is not kept. */
     void (*construct)(struct ucs_pool *pool, void *object);
     void (*destruct)(struct ucs_pool *pool, void *object);

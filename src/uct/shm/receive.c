@@ -7,7 +7,9 @@ enum {
     POLLS_PER_LOOK = 64,
 };
 
-#define SWEEP_PERIOD (25 * UCS_MILLISECOND)
+#define SWEEP_PERIOD (5 * UCS_MILLISECOND)
+/* How long the first message on a cold link may wait, which spares the others a system call. */
+#define COLD_PERIOD (10 * UCS_MICROSECOND)
 /* A writer that is still sending fills its tray well within this. */
 #define TRAY_PATIENCE (5 * UCS_MICROSECOND)
 
@@ -283,7 +285,10 @@ static UCS_NOINLINE unsigned look_after_many(struct shm_iface *shm)
         shm->next_sweep = now + SWEEP_PERIOD;
         sweep(shm);
     }
-    return shm->cold_links ? ucs_poller_poll(shm->iface.host->poller) : 0;
+    if (!shm->cold_links || now < shm->next_look)
+        return 0;
+    shm->next_look = now + COLD_PERIOD;
+    return ucs_poller_poll(shm->iface.host->poller);
 }
 
 static UCS_NOINLINE void disarm(struct shm_iface *shm)

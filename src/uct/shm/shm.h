@@ -31,7 +31,7 @@ struct shm_iface {
     struct ucs_list hot; /* links that are polled; the others' peers ring the socket */
     unsigned links, cold_links, polls;
     bool armed, is_short; /* of descriptors or memory */
-    uint64_t next_sweep;
+    uint64_t next_sweep, next_look;
     void *bench;                      /* where a long message is put together */
     struct ucs_list callers;          /* connections whose request has yet to be read */
     struct shm_listener listeners[2]; /* by an abstract name, and in WEFT_SHM_DIR */
