@@ -8,7 +8,6 @@ map(select((.section | startswith("sweep-")) and .size > 0)) | group_by(.section
 set logscale x 2
 set logscale y
 set grid
-set key left top reverse Left
 set xrange [1:2**26]
 set xtics ('1 B' 1, '16' 16, '256' 256, '4 KiB' 2**12, '64 KiB' 2**16, '1 MiB' 2**20, '16 MiB' 2**24)
 set format y '%g'
@@ -25,6 +24,7 @@ set linetype 4 linecolor '#009060'",
   "# row
 set title '\(.[0].title)'
 set ylabel '\(.[0].unit)'
+set key \(if .[0].unit == "us" then "left top" else "right bottom" end) reverse Left
 set autoscale y
 set ytics autofreq 10
 plot \($names | map("'-' title '\(gsub("'"; "''"))'") | join(", "))",
