@@ -425,10 +425,6 @@ void ucp_request_free(void *handle)
     struct ucp_request *request = ucp_request_of(handle);
     struct ucp_worker *worker = request->worker;
 
-    if (ucs_lock_is_mine(&worker->duty.lock) && request->flags & UCP_REQUEST_IN_CALLBACK) {
-        request->flags |= UCP_REQUEST_RELEASED;
-        return;
-    }
     if (ucs_lock_enter_briefly(&worker->duty.lock)) {
         const bool quick = !is_kept(request) && ucs_pool_puts_quickly(&worker->requests, request);
 
@@ -437,6 +433,9 @@ void ucp_request_free(void *handle)
         ucs_lock_leave_briefly(&worker->duty.lock);
         if (ucs_likely(quick))
             return;
+    } else if (ucs_lock_is_mine(&worker->duty.lock) && request->flags & UCP_REQUEST_IN_CALLBACK) {
+        request->flags |= UCP_REQUEST_RELEASED;
+        return;
     }
     release(handle, UCP_REQUEST_CALLBACK);
 }
