@@ -165,17 +165,24 @@ static inline void ucp_request_note(struct ucp_request *request, ucs_status_t st
         request->result = status;
 }
 
-/* Ends a request that is bound to nothing, whatever its holds. */
-UCS_INLINE void ucp_request_end(struct ucp_request *request)
+/* Ends a request that is bound to nothing, whatever its holds, and has no generic datatype. */
+UCS_INLINE void ucp_request_end_plain(struct ucp_request *request, struct ucp_worker *worker)
 {
-    struct ucp_worker *worker = request->worker;
-
     /* Even a bare status waits for the application, or it could miss it and then sleep. */
     if (request->flags & (UCP_REQUEST_CALLBACK | UCP_REQUEST_LAST | UCP_REQUEST_RELEASED) ||
-        worker->background || request->data.kind == UCP_DATATYPE_GENERIC)
+        worker->background)
         ucs_list_append(&worker->finished, &request->queue);
     else
         atomic_store_explicit(&request->status, request->result, memory_order_release);
+}
+
+/* The same for any datatype. A generic one is finished with the callbacks. */
+UCS_INLINE void ucp_request_end(struct ucp_request *request)
+{
+    if (request->data.kind == UCP_DATATYPE_GENERIC)
+        ucs_list_append(&request->worker->finished, &request->queue);
+    else
+        ucp_request_end_plain(request, request->worker);
 }
 
 #endif

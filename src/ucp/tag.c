@@ -191,7 +191,7 @@ void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *
     request->flags &= ~UCP_REQUEST_POSTED;
     request->info = (ucp_tag_recv_info_t){tag, length};
     ucs_copy(request->data.buffer, data, length);
-    ucp_request_end(request);
+    ucp_request_end_plain(request, request->worker);
 }
 
 /* The parts of a message that is truncated are counted off and dropped, as after any error. */
