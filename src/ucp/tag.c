@@ -9,7 +9,8 @@ static const size_t small_payloads[] = {16, 64};
 struct ucp_recv_desc {
     struct ucp_unexpected unexpected;
     struct ucp_ep *offerer; /* if the payload is an offer */
-    size_t length;
+    uint64_t length : 48;
+    uint64_t first_probed : 16; /* 0, or the poll that such a probe followed: see is_withheld */
     uint64_t payload[];
 };
 
@@ -113,6 +114,7 @@ static struct ucp_recv_desc *copy_early(struct ucp_ep *ep, ucp_tag_t tag, const 
     early->unexpected.entry.tag = tag;
     early->offerer = NULL;
     early->length = length;
+    early->first_probed = 0;
     ucs_copy(early->payload, data, length);
     return early;
 }
@@ -346,6 +348,31 @@ ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t 
     return result;
 }
 
+/* From any rank, on a collective context, for one of the two tags of MPI_Dist_graph_create. */
+static bool is_mpich_graph_probe(ucp_tag_t tag, ucp_tag_t mask)
+{
+    const ucp_tag_t context = UINT64_C(0xffff) << 48, collective = UINT64_C(1) << 48;
+    const ucp_tag_t top_of_rank = collective >> 1, number = 0xffff;
+
+    return (mask & (context | top_of_rank | number)) == (context | number) && tag & collective &&
+           ((tag & ~context) == 26 || (tag & ~context) == 27);
+}
+
+/*
+ * MPICH sizes a buffer by that probe, polls once, and receives from any rank. The poll can bring in
+ * the rank's message to itself from MPICH's own queue, which would be received in place of ours.
+ * MPICH polls us only when that queue is empty, and probes it before us. So a message that we show
+ * only after a probe and then a poll cannot be overtaken.
+ */
+static bool is_withheld(const struct ucp_worker *worker, struct ucp_recv_desc *early)
+{
+    const uint16_t poll = atomic_load_explicit(&worker->duty.polls, memory_order_relaxed) << 1 | 1;
+
+    if (!early->first_probed)
+        early->first_probed = poll;
+    return early->first_probed == poll;
+}
+
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t mask, int remove,
                                    ucp_tag_recv_info_t *info)
 {
@@ -354,6 +381,8 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
     struct ucp_unexpected *found = ucp_match_find_unexpected(&worker->matcher, tag, mask);
     struct ucp_recv_desc *early = found ? early_of(found) : NULL;
 
+    if (early && !remove && is_mpich_graph_probe(tag, mask) && is_withheld(worker, early))
+        early = NULL;
     if (early) {
         const struct ucp_offer *offer = (const struct ucp_offer *)early->payload;
 

@@ -100,8 +100,28 @@ static void graph(void)
     MPI_Comm_free(&ring);
 }
 
+/* MPICH 5 must not mistake a rank's own edges for a peer's, which differ from them in number. */
+static void graph_with_loops(void)
+{
+    const int targets[] = {next, rank, next}, weights[] = {1, 1, 1}, degree = LENGTH(targets);
+
+    for (int round = 0; round < 20; round++) {
+        int in, out, weighted;
+        MPI_Comm graph;
+
+        MPI_Dist_graph_create(WORLD, 1, &rank, &degree, targets, weights, MPI_INFO_NULL, 0, &graph);
+        MPI_Dist_graph_neighbors_count(graph, &in, &out, &weighted);
+        CHECK(in == degree && out == degree);
+        MPI_Comm_free(&graph);
+    }
+}
+
 const struct test_case collective_cases[] = {
-    {"collective/broadcast", broadcast},   {"collective/reductions", reductions},
-    {"collective/all_to_all", all_to_all}, {"collective/communicators", communicators},
-    {"collective/graph", graph},           {0},
+    {"collective/broadcast", broadcast},
+    {"collective/reductions", reductions},
+    {"collective/all_to_all", all_to_all},
+    {"collective/communicators", communicators},
+    {"collective/graph", graph},
+    {"collective/graph_with_loops", graph_with_loops},
+    {0},
 };
