@@ -112,7 +112,7 @@ static UCS_NOINLINE ucs_status_ptr_t send_with_request(struct ucp_ep *ep, union 
         request->type = UCP_MSG_AM;
         request->word = am.word;
         ucp_ep_count_sent(ep, request->data.length);
-        ucp_ep_enqueue(ep, &ep->sends, request, ucp_send_or_offer);
+        ucp_ep_enqueue(ep, &ep->work->sends, request, ucp_send_or_offer);
     }
     return ucp_request_return(request, param);
 }

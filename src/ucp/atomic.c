@@ -31,7 +31,7 @@ static void after_device_atomic(struct ucp_request *request)
     if (repeat || (!is_native(&request->atomic) && request->word != request->remote_address)) {
         request->remote_address = repeat ? 0 : request->word;
         request->flags |= UCP_REQUEST_CONFIRM;
-        return ucp_ep_enqueue(request->ep, &request->ep->replies, request, atomic_step);
+        return ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, atomic_step);
     }
     give_reply(request, (char *)&request->word + request->atomic.address % 8);
 }

@@ -31,7 +31,8 @@ static bool has_users_requests(const struct ucs_list *requests)
 /* A peer's end is news only if nobody else will tell the application, and it was not in order. */
 static bool is_worth_logging(const struct ucp_ep *ep, ucs_status_t status)
 {
-    const bool loses_work = has_users_requests(&ep->ordered) || has_users_requests(&ep->others);
+    const bool loses_work =
+        has_users_requests(&ep->ordered) || has_users_requests(&ep->work->others);
 
     if (status != UCS_ERR_CONNECTION_RESET && status != UCS_ERR_REJECTED)
         return loses_work || !(ep->flags & (UCP_EP_CLOSED | UCP_EP_PEER_LEFT));
@@ -97,8 +98,8 @@ void ucp_ep_end(struct ucp_ep *ep)
     ep->references++;
     ep->flags |= UCP_EP_ENDED;
     ucs_list_detach(&ep->in_attention);
-    ep->link = ep->spare = NULL;
-    memset(ep->bulk, 0, sizeof(ep->bulk));
+    ep->link = ep->work->spare = NULL;
+    memset(ep->work->bulk, 0, sizeof(ep->work->bulk));
     for (unsigned i = 0; i < count; i++)
         links[i]->transport->disconnect(links[i], ep->status);
     ucp_failover_end(ep);
@@ -106,7 +107,7 @@ void ucp_ep_end(struct ucp_ep *ep)
     ucp_ep_stop_holding(ep);
     ucp_stream_end(ep, ep->status);
     abort_all(&ep->ordered, ep->status);
-    abort_all(&ep->others, ep->status);
+    abort_all(&ep->work->others, ep->status);
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
     ucp_ep_report_failure(ep);
@@ -160,7 +161,7 @@ static void close_now(struct ucp_ep *ep, struct ucp_request *request)
 
 static void close_when_flushed(struct ucp_ep *ep, struct ucp_request *request)
 {
-    const bool has_work = !ucs_list_empty(&ep->sends) || !ucp_ep_is_flushed(ep);
+    const bool has_work = !ucs_list_empty(&ep->work->sends) || !ucp_ep_is_flushed(ep);
 
     ucp_ep_attend(ep);
     request->flags |= UCP_REQUEST_ORDERED | (has_work ? 0 : UCP_REQUEST_FORGIVING);
@@ -216,7 +217,7 @@ static void count_left(struct ucp_request *request)
     }
     request->then = count_left;
     request->links_flushed = 0;
-    ucp_ep_enqueue(request->ep, &request->ep->replies, request, ucp_flush_links);
+    ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, ucp_flush_links);
 }
 
 static void announce_leave(struct ucp_ep *ep)
@@ -233,7 +234,7 @@ static void announce_leave(struct ucp_ep *ep)
     last->then = count_left;
     last->links_flushed = 0;
     ucp_ep_tell(ep, UCP_MSG_BYE, UCP_BYE_LEAVING, NULL, 0);
-    ucp_ep_enqueue(ep, &ep->replies, last, ucp_flush_links);
+    ucp_ep_enqueue(ep, &ep->work->replies, last, ucp_flush_links);
     ucp_request_drop_hold(last, UCS_OK);
 }
 

@@ -56,6 +56,26 @@ struct ucp_am_handler {
     uint32_t flags;
 };
 
+/* The part of an endpoint that it gets at first use. */
+struct ucp_ep_work {
+    struct ucs_list sends;    /* the application's requests, in order */
+    struct ucs_list replies;  /* go first, so that nothing the peer waits for is behind a fence */
+    struct ucs_list payloads; /* data that the peer has asked for; goes last */
+    struct ucs_list others;   /* every unfinished request that is not in `ordered` */
+    struct ucs_list in_blocked;
+    struct ucp_ep *ep;
+
+    struct uct_link *spare; /* the link that the peer dialled while we dialled ours */
+    struct uct_link *bulk[UCP_BULK_LINKS];
+    uint8_t next_iface; /* the next one to dial with */
+    uint32_t long_poll; /* the poll that the last long message followed */
+    uint64_t deadline;  /* when to stop waiting for the second of two links to fail */
+
+    struct ucp_assembly *assembly; /* a long message that is arriving */
+    struct ucp_stream *stream;
+    struct ucp_failover *failover; /* NULL until a path has broken */
+};
+
 struct ucp_worker {
     struct ucs_duty duty;
     struct uct_host host;
@@ -93,7 +113,8 @@ struct ucp_worker {
     /* Hashed by uid. Not with uthash, whose 56 bytes for each would make endpoints too dear. */
     SLIST_HEAD(ucp_peers, ucp_peer) * peers;
     size_t peer_count, peer_buckets, departed_count;
-    struct ucs_list departed; /* peers that have left and have no endpoint, oldest first */
+    STAILQ_HEAD(, ucp_peer) departed; /* those that have left and have no endpoint, oldest first */
+    struct ucp_ep_work no_work;       /* of every unused endpoint; stays empty */
     struct ucp_am_handler *am_handlers;
     size_t am_handler_count, am_alignment;
     struct ucs_list am_kept; /* data that handlers have kept */
@@ -119,9 +140,10 @@ struct ucp_peer {
     uint64_t uid;
     uint32_t next_pair;
     bool has_left;               /* as far as its latest endpoint could tell */
+    bool is_departed;            /* it is in that list */
     struct ucp_address *address; /* NULL until it is known */
     struct ucs_list endpoints;   /* those that the application has not claimed come first */
-    struct ucs_list in_departed;
+    STAILQ_ENTRY(ucp_peer) in_departed;
     SLIST_ENTRY(ucp_peer) in_bucket;
 };
 
@@ -158,34 +180,25 @@ struct ucp_ep {
     ucs_status_t status;       /* why it failed */
     ucs_status_t rma_status;   /* what we refused since the peer's last flush */
     ucs_status_t flush_status; /* an error that only our next flush can report */
-    uint8_t next_iface;        /* the next one to dial with */
     uint8_t transport;
     unsigned fence; /* the last one obeyed */
-
-    struct ucs_list sends;    /* the application's requests, in order */
-    struct ucs_list replies;  /* go first, so that nothing the peer waits for is behind a fence */
-    struct ucs_list payloads; /* data that the peer has asked for; goes last */
-    struct ucs_list ordered;  /* unfinished one-sided operations and flushes, oldest first */
-    struct ucs_list others;   /* every other unfinished request */
-
-    struct uct_link *spare; /* the link that the peer dialled while we dialled ours */
-    struct uct_link *bulk[UCP_BULK_LINKS];
-    struct ucp_peer *peer;
     uint32_t pair;
     uint32_t requests;   /* in `ordered` and `others` */
-    uint32_t long_poll;  /* the poll that the last long message followed */
     uint32_t references; /* from the application's handle, and from stored messages */
-    uint64_t deadline;   /* when to stop waiting for the second of two links to fail */
-    struct ucs_list in_peer, in_blocked, in_attention, in_dirty;
 
-    struct ucp_assembly *assembly; /* a long message that is arriving */
-    struct ucp_stream *stream;
-    struct ucp_failover *failover; /* NULL until a path has broken */
+    struct ucs_list ordered;  /* unfinished one-sided operations and flushes, oldest first */
+    struct ucp_ep_work *work; /* the worker's `no_work` until first use */
+    struct ucp_peer *peer;
+    struct ucs_list in_peer, in_attention, in_dirty;
+
     struct ucp_conn_request *handshake;
     ucp_err_handler_cb_t on_error;
     void *user_data; /* also the argument of on_error */
     char *name;
 };
+
+_Static_assert(sizeof(struct ucp_ep) <= 168 && sizeof(struct ucp_peer) <= 56,
+               "with malloc's headers, they leave an address half of an endpoint's 512 bytes");
 
 /* One buffer's registrations. */
 struct ucp_keys {
@@ -252,11 +265,14 @@ const char *ucp_address_name(const struct ucp_address *address, char name[UCP_PE
 struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
                               const struct ucp_address *address);
 void ucp_peer_put(struct ucp_worker *worker, struct ucp_peer *peer);
+void ucp_peers_init(struct ucp_worker *worker);
 /* They have no endpoints by now. */
 void ucp_peers_cleanup(struct ucp_worker *worker);
 /* Gives NULL, and lets go of `peer`, when memory is short or `peer` is NULL. */
 struct ucp_ep *ucp_ep_new(struct ucp_worker *worker, struct ucp_peer *peer, uint32_t pair);
-/* Gives it a record, which everything that is counted needs. */
+/* Gives it `work` of its own. False when memory is short. */
+bool ucp_ep_equip(struct ucp_ep *ep);
+/* Gives it that and a record, which everything that is counted needs. */
 bool ucp_ep_publish(struct ucp_ep *ep);
 void ucp_ep_expose(struct ucp_ep *ep);
 /* Moves it to another peer, behind the unclaimed endpoints if it is claimed. */
@@ -274,7 +290,7 @@ static inline bool ucp_ep_is_ready(const struct ucp_ep *ep)
 
 static inline bool ucp_ep_has_requests(const struct ucp_ep *ep)
 {
-    return !ucs_list_empty(&ep->ordered) || !ucs_list_empty(&ep->others);
+    return !ucs_list_empty(&ep->ordered) || !ucs_list_empty(&ep->work->others);
 }
 
 /* wireup.c */

@@ -35,8 +35,11 @@ static void grow_table(struct ucp_worker *worker)
 
 static void unlist_departed(struct ucp_worker *worker, struct ucp_peer *peer)
 {
-    worker->departed_count -= !ucs_list_empty(&peer->in_departed);
-    ucs_list_detach(&peer->in_departed);
+    if (!peer->is_departed)
+        return;
+    peer->is_departed = false;
+    worker->departed_count--;
+    STAILQ_REMOVE(&worker->departed, peer, ucp_peer, in_departed);
 }
 
 static void forget(struct ucp_worker *worker, struct ucp_peer *peer)
@@ -53,7 +56,7 @@ struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
     struct ucp_peer *peer;
 
     while (worker->departed_count > DEPARTED_MAX)
-        forget(worker, ucs_container_of(worker->departed.next, struct ucp_peer, in_departed));
+        forget(worker, STAILQ_FIRST(&worker->departed));
     if (worker->peer_count >= 2 * worker->peer_buckets)
         grow_table(worker);
     if (!worker->peers)
@@ -67,7 +70,6 @@ struct ucp_peer *ucp_peer_get(struct ucp_worker *worker, uint64_t uid,
             return NULL;
         peer->uid = uid;
         ucs_list_init(&peer->endpoints);
-        ucs_list_init(&peer->in_departed);
         SLIST_INSERT_HEAD(bucket_of(worker, uid), peer, in_bucket);
         worker->peer_count++;
     }
@@ -96,9 +98,26 @@ void ucp_peer_put(struct ucp_worker *worker, struct ucp_peer *peer)
     if (!peer->next_pair) {
         forget(worker, peer);
     } else if (peer->has_left) {
-        ucs_list_append(&worker->departed, &peer->in_departed);
+        peer->is_departed = true;
+        STAILQ_INSERT_TAIL(&worker->departed, peer, in_departed);
         worker->departed_count++;
     }
+}
+
+static void init_work(struct ucp_ep_work *work, struct ucp_ep *ep)
+{
+    struct ucs_list *const lists[] = {&work->sends, &work->replies, &work->payloads, &work->others,
+                                      &work->in_blocked};
+
+    *work = (struct ucp_ep_work){.ep = ep};
+    for (size_t i = 0; i < ucs_count_of(lists); i++)
+        ucs_list_init(lists[i]);
+}
+
+void ucp_peers_init(struct ucp_worker *worker)
+{
+    STAILQ_INIT(&worker->departed);
+    init_work(&worker->no_work, NULL);
 }
 
 void ucp_peers_cleanup(struct ucp_worker *worker)
@@ -135,12 +154,13 @@ struct ucp_ep *ucp_ep_new(struct ucp_worker *worker, struct ucp_peer *peer, uint
             ucp_peer_put(worker, peer);
         return NULL;
     }
-    *ep = (struct ucp_ep){
-        .worker = worker, .transport = UCT_TRANSPORTS, .fence = worker->fence, .pair = pair};
+    *ep = (struct ucp_ep){.worker = worker,
+                          .transport = UCT_TRANSPORTS,
+                          .fence = worker->fence,
+                          .pair = pair,
+                          .work = &worker->no_work};
 
-    struct ucs_list *const lists[] = {&ep->sends,      &ep->replies,      &ep->payloads,
-                                      &ep->ordered,    &ep->others,       &ep->in_peer,
-                                      &ep->in_blocked, &ep->in_attention, &ep->in_dirty};
+    struct ucs_list *const lists[] = {&ep->ordered, &ep->in_peer, &ep->in_attention, &ep->in_dirty};
 
     for (size_t i = 0; i < ucs_count_of(lists); i++)
         ucs_list_init(lists[i]);
@@ -159,12 +179,21 @@ static const char *name_of(const struct ucp_ep *ep, char name[UCP_ENTITY_NAME_MA
     return name;
 }
 
+bool ucp_ep_equip(struct ucp_ep *ep)
+{
+    struct ucp_ep_work *work = ep->work->ep ? NULL : malloc(sizeof(*work));
+
+    if (work)
+        init_work(ep->work = work, ep);
+    return ep->work->ep;
+}
+
 bool ucp_ep_publish(struct ucp_ep *ep)
 {
     char name[UCP_ENTITY_NAME_MAX];
 
-    if (ep->record)
-        return true;
+    if (ep->record || !ucp_ep_equip(ep))
+        return ep->record;
     ep->record = ucs_publish(ep->handshake ? &ucp_socket_ep_schema : &ucp_ep_schema,
                              ep->worker->record, "%s", name_of(ep, name));
     ucp_ep_describe(ep);
@@ -189,7 +218,9 @@ void ucp_ep_free(struct ucp_ep *ep)
     ucp_stream_free(ep);
     ucp_handshake_free(ep->handshake);
     ucs_unpublish(ep->record);
-    free(ep->assembly);
+    free(ep->work->assembly);
+    if (ep->work->ep)
+        free(ep->work);
     free(ep->name);
     free(ep);
 }
@@ -359,7 +390,7 @@ static unsigned list_ifaces(const struct ucp_ep *ep, const struct uct_iface *ifa
     unsigned count = 0;
 
     for (unsigned i = 0, total = ucp_ep_links(ep, links); i < total; i++)
-        if (links[i] != ep->spare)
+        if (links[i] != ep->work->spare)
             ifaces[count++] = links[i]->iface;
     if (!count && ep->peer->address) {
         const unsigned first = ucp_address_choose(worker, ep->peer->address, 0, &remote);

@@ -56,11 +56,11 @@ struct ucp_failover {
 
 static struct ucp_failover *failover_of(struct ucp_ep *ep)
 {
-    if (!ep->failover && (ep->failover = calloc(1, sizeof(*ep->failover))))
-        ep->failover->pause = STAGGER;
-    if (!ep->failover)
+    if (!ep->work->failover && (ep->work->failover = calloc(1, sizeof(*ep->work->failover))))
+        ep->work->failover->pause = STAGGER;
+    if (!ep->work->failover)
         ucp_ep_out_of_memory(ep);
-    return ep->failover;
+    return ep->work->failover;
 }
 
 static bool leads(const struct ucp_ep *ep)
@@ -122,14 +122,14 @@ static ucs_status_t silence(const struct ucp_ep *ep, struct uct_link *link)
 
 static ucs_status_t silence_both(const struct ucp_ep *ep)
 {
-    const ucs_status_t first = silence(ep, ep->link), second = silence(ep, ep->spare);
+    const ucs_status_t first = silence(ep, ep->link), second = silence(ep, ep->work->spare);
 
     return first == UCS_OK || UCS_STATUS_IS_ERR(second) ? second : first;
 }
 
 static ucs_status_t add_receipt(const struct ucp_ep *ep, struct uct_link *link)
 {
-    struct receipts *ours = &ep->failover->ours;
+    struct receipts *ours = &ep->work->failover->ours;
 
     if (is_spent(ep, link) || !link->ready || !link->transport->receipt || link->marks & RECEIPTED)
         return UCS_OK;
@@ -142,7 +142,7 @@ static ucs_status_t add_receipts(const struct ucp_ep *ep)
 {
     const ucs_status_t status = add_receipt(ep, ep->link);
 
-    return status == UCS_OK ? add_receipt(ep, ep->spare) : status;
+    return status == UCS_OK ? add_receipt(ep, ep->work->spare) : status;
 }
 
 static void begin(struct ucp_ep *ep, struct ucp_failover *failover)
@@ -150,7 +150,7 @@ static void begin(struct ucp_ep *ep, struct ucp_failover *failover)
     const uint64_t now = ucs_now();
 
     ep->flags |= UCP_EP_RECOVERING;
-    failover->is_return = is_usable(ep->link) && !ep->link->transport->salvage && !ep->spare;
+    failover->is_return = is_usable(ep->link) && !ep->link->transport->salvage && !ep->work->spare;
     failover->hopeful = false;
     failover->next_iface = 0;
     failover->next_dial = now + (leads(ep) ? 0 : STAGGER);
@@ -193,7 +193,7 @@ static bool may_pass(ucs_status_t status)
 /* True if a dial is now under way on the iface that was not before. */
 static bool dial(struct ucp_ep *ep, struct uct_iface *iface)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     struct uct_link **slot = ucp_failover_free_slot(ep);
     struct ucp_remote_iface remote;
 
@@ -234,7 +234,7 @@ static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
 {
     for (unsigned rank = 0; rank < ep->worker->iface_count; rank++) {
         for (unsigned i = 0; i < CANDIDATES; i++) {
-            struct uct_link *link = ep->failover->candidates[i];
+            struct uct_link *link = ep->work->failover->candidates[i];
 
             if (is_usable(link) && link->iface == ep->worker->ifaces[rank] &&
                 (link->marks & marks) == marks)
@@ -247,7 +247,7 @@ static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
 /* Dials each iface in turn, round after round. An error ends the search. */
 static ucs_status_t search(struct ucp_ep *ep)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     const struct ucp_worker *worker = ep->worker;
     const unsigned pending = prune(failover);
     const uint64_t now = ucs_now();
@@ -280,7 +280,7 @@ static bool ask_for_help(const struct ucp_ep *ep)
     struct uct_link *link = best_candidate(ep, OUR_DIAL);
 
     if (link && !(link->marks & SAID_HELP) &&
-        ucp_link_send(link, UCP_MSG_HELP, ep->failover->adopted, NULL, 0))
+        ucp_link_send(link, UCP_MSG_HELP, ep->work->failover->adopted, NULL, 0))
         link->marks |= SAID_HELP;
     return !link || link->marks & SAID_HELP;
 }
@@ -314,7 +314,7 @@ static ucs_status_t salvage(struct ucp_ep *ep, struct uct_link *link, const stru
 
 static void report(const struct ucp_ep *ep, const struct uct_transport *before)
 {
-    const struct ucp_failover *failover = ep->failover;
+    const struct ucp_failover *failover = ep->work->failover;
     const bool slower = before && before->salvage && !ep->link->transport->salvage;
     char peer[UCP_PEER_NAME_MAX];
 
@@ -327,21 +327,21 @@ static void report(const struct ucp_ep *ep, const struct uct_transport *before)
 /* `link` is NULL for a loop, which then dials afresh. */
 static ucs_status_t adopt(struct ucp_ep *ep, struct uct_link *link, const struct receipts *theirs)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     const struct uct_transport *before = ep->link ? ep->link->transport : NULL;
     ucs_status_t status = salvage(ep, ep->link, theirs);
 
     /* What a retired link held is older, and goes in front. */
-    if (status != UCS_OK || (status = salvage(ep, ep->spare, theirs)) != UCS_OK)
+    if (status != UCS_OK || (status = salvage(ep, ep->work->spare, theirs)) != UCS_OK)
         return status;
-    if (ep->spare)
-        ucp_link_disconnect(&ep->spare, UCS_ERR_NO_PROGRESS);
+    if (ep->work->spare)
+        ucp_link_disconnect(&ep->work->spare, UCS_ERR_NO_PROGRESS);
     if (ep->link)
         ucp_link_disconnect(&ep->link, UCS_ERR_NO_PROGRESS);
     drop_candidates(failover, link);
     ep->link = link;
-    ep->deadline = 0;
-    ep->next_iface = 0;
+    ep->work->deadline = 0;
+    ep->work->next_iface = 0;
     ep->flags &=
         ~(UCP_EP_RECOVERING | UCP_EP_ASKED_TO_MOVE | UCP_EP_MUST_MOVE | UCP_EP_SAW_RETIRED);
     ++*(failover->is_return ? &ep->record->failbacks : &ep->record->failovers);
@@ -372,7 +372,7 @@ static void say_resume(struct ucp_failover *failover)
 
 static ucs_status_t lead(struct ucp_ep *ep)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     ucs_status_t status = add_receipts(ep);
 
     if (failover->heard)
@@ -393,7 +393,7 @@ static ucs_status_t lead(struct ucp_ep *ep)
 
 static ucs_status_t follow(struct ucp_ep *ep)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
 
     if (!is_usable(failover->chosen)) {
         failover->chosen = NULL;
@@ -417,12 +417,12 @@ static ucs_status_t mend_loop(struct ucp_ep *ep)
     const ucs_status_t status = add_receipts(ep);
 
     ep->flags &= ~UCP_EP_DIALLED;
-    return status == UCS_OK ? adopt(ep, NULL, &ep->failover->ours) : status;
+    return status == UCS_OK ? adopt(ep, NULL, &ep->work->failover->ours) : status;
 }
 
 static ucs_status_t recover(struct ucp_ep *ep)
 {
-    const struct ucp_failover *failover = ep->failover;
+    const struct ucp_failover *failover = ep->work->failover;
     ucs_status_t status = silence_both(ep);
     bool soon = status == UCS_INPROGRESS; /* END may have been refused */
 
@@ -458,11 +458,12 @@ static bool dial_faster(struct ucp_ep *ep)
 
 static void restore(struct ucp_ep *ep)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     const uint64_t now = ucs_now();
 
     prune(failover);
-    if (!is_usable(ep->link) || ep->spare || !ep->peer->address || ep->flags & UCP_EP_SAID_BYE)
+    if (!is_usable(ep->link) || ep->work->spare || !ep->peer->address ||
+        ep->flags & UCP_EP_SAID_BYE)
         return;
     if (!leads(ep) && !ask_for_help(ep))
         ucp_ep_attend_at(ep, now + STAGGER);
@@ -479,14 +480,14 @@ static void restore(struct ucp_ep *ep)
 static void notice_rails(struct ucp_ep *ep)
 {
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++) {
-        const struct uct_link *rail = ep->bulk[i];
+        const struct uct_link *rail = ep->work->bulk[i];
 
         if (!rail || rail->status == UCS_OK ||
-            (rail->status != UCS_ERR_ENDPOINT_TIMEOUT && !ep->failover) || !failover_of(ep))
+            (rail->status != UCS_ERR_ENDPOINT_TIMEOUT && !ep->work->failover) || !failover_of(ep))
             continue;
         ep->record->rail_failures += rail->ready && rail->status == UCS_ERR_ENDPOINT_TIMEOUT;
-        ep->failover->pause = rail->ready ? STAGGER : ep->failover->pause;
-        ep->failover->next_dial = ucs_now() + ep->failover->pause;
+        ep->work->failover->pause = rail->ready ? STAGGER : ep->work->failover->pause;
+        ep->work->failover->next_dial = ucs_now() + ep->work->failover->pause;
     }
 }
 
@@ -497,11 +498,11 @@ static bool has_heard_end(const struct uct_link *link)
 
 static bool must_begin(const struct ucp_ep *ep)
 {
-    const struct ucp_failover *failover = ep->failover;
+    const struct ucp_failover *failover = ep->work->failover;
 
-    if (is_broken(ep, ep->link) || is_broken(ep, ep->spare))
+    if (is_broken(ep, ep->link) || is_broken(ep, ep->work->spare))
         return !(ep->flags & UCP_EP_PEER_LEFT);
-    return has_heard_end(ep->link) || has_heard_end(ep->spare) ||
+    return has_heard_end(ep->link) || has_heard_end(ep->work->spare) ||
            (failover && (failover->wanted || (leads(ep) && best_candidate(ep, OUR_DIAL))));
 }
 
@@ -510,16 +511,16 @@ ucs_status_t ucp_failover_advance(struct ucp_ep *ep)
     if (!(ep->flags & UCP_EP_RECOVERING)) {
         if (!must_begin(ep)) {
             notice_rails(ep);
-            if (ep->failover)
+            if (ep->work->failover)
                 restore(ep);
             return UCS_OK;
         }
         if (!failover_of(ep))
             return UCS_ERR_NO_MEMORY;
-        begin(ep, ep->failover);
+        begin(ep, ep->work->failover);
     }
 
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     const ucs_status_t status = failover->verdict == UCS_OK ? recover(ep) : failover->verdict;
     char last[sizeof(ep->record->last_error)];
 
@@ -534,10 +535,10 @@ ucs_status_t ucp_failover_advance(struct ucp_ep *ep)
 
 void ucp_failover_end(struct ucp_ep *ep)
 {
-    if (ep->failover)
-        drop_candidates(ep->failover, NULL);
-    free(ep->failover);
-    ep->failover = NULL;
+    if (ep->work->failover)
+        drop_candidates(ep->work->failover, NULL);
+    free(ep->work->failover);
+    ep->work->failover = NULL;
 }
 
 /* Messages */
@@ -556,8 +557,8 @@ void ucp_on_help(struct uct_link *link, unsigned type, uint64_t adopted, const v
     struct ucp_ep *ep = link->owner;
 
     (void)type, (void)data, (void)length;
-    if (link->role == UCP_LINK_RESCUE && adopted == ep->failover->adopted)
-        ep->failover->wanted = true;
+    if (link->role == UCP_LINK_RESCUE && adopted == ep->work->failover->adopted)
+        ep->work->failover->wanted = true;
     ucp_ep_attend(ep);
 }
 
@@ -565,7 +566,7 @@ void ucp_on_resume(struct uct_link *link, unsigned type, uint64_t word, const vo
                    size_t length)
 {
     struct ucp_ep *ep = link->owner;
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
     const union ucp_resume_word proposal = {word};
 
     if (link->role != UCP_LINK_RESCUE || length > sizeof(failover->theirs.list) ||
@@ -589,27 +590,27 @@ void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, uc
 {
     if (status != UCS_ERR_ENDPOINT_TIMEOUT || !iface->transport->salvage || !failover_of(ep))
         return;
-    ep->failover->hopeful = true;
-    ep->failover->next_dial = ucs_now() + STAGGER;
-    if (!ep->failover->deadline)
-        ep->failover->deadline = ucs_now() + patience(ep);
+    ep->work->failover->hopeful = true;
+    ep->work->failover->next_dial = ucs_now() + STAGGER;
+    if (!ep->work->failover->deadline)
+        ep->work->failover->deadline = ucs_now() + patience(ep);
 }
 
 bool ucp_failover_will_redial(struct ucp_ep *ep)
 {
-    struct ucp_failover *failover = ep->failover;
+    struct ucp_failover *failover = ep->work->failover;
 
     if (!failover || !failover->hopeful || ucs_now() >= failover->deadline)
         return false;
     failover->hopeful = false;
-    ep->next_iface = 0;
+    ep->work->next_iface = 0;
     ucp_ep_attend_at(ep, failover->next_dial);
     return true;
 }
 
 bool ucp_failover_has_chosen(const struct ucp_ep *ep)
 {
-    return ep->failover && ep->failover->chosen;
+    return ep->work->failover && ep->work->failover->chosen;
 }
 
 /* Were the two links to lose messages at once, the peer could not put them back in order. */
@@ -617,15 +618,15 @@ static bool announce_move(struct ucp_request *request)
 {
     const struct ucp_ep *ep = request->ep;
 
-    if (ep->failover && ep->failover->adopted)
+    if (ep->work->failover && ep->work->failover->adopted)
         return true;
-    return !is_broken(ep, ep->spare) && ucp_flush_links(request) && request->holds == 1 &&
+    return !is_broken(ep, ep->work->spare) && ucp_flush_links(request) && request->holds == 1 &&
            ucp_link_send(ep->link, UCP_MSG_MOVED, 0, NULL, 0);
 }
 
 void ucp_failover_announce_move(struct ucp_ep *ep)
 {
-    if (!ep->spare->transport->salvage)
+    if (!ep->work->spare->transport->salvage)
         return ucp_ep_tell(ep, UCP_MSG_MOVED, 0, NULL, 0);
 
     struct ucp_request *request = ucp_request_internal(ep, 0);
@@ -633,6 +634,6 @@ void ucp_failover_announce_move(struct ucp_ep *ep)
     if (!request)
         return;
     request->links_flushed = 0;
-    ucp_ep_enqueue(ep, &ep->replies, request, announce_move);
+    ucp_ep_enqueue(ep, &ep->work->replies, request, announce_move);
     ucp_request_drop_hold(request, UCS_OK);
 }

@@ -14,7 +14,7 @@ bool ucp_flush_links(struct ucp_request *request)
         struct uct_link *link = links[request->links_flushed];
 
         if (!link->transport->flush || link->role == UCP_LINK_BULK ||
-            (link == request->ep->spare &&
+            (link == request->ep->work->spare &&
              (link->role != UCP_LINK_RETIRED || link->status != UCS_OK)))
             continue;
 
@@ -53,7 +53,7 @@ static void after_flush(struct ucp_request *request)
     if (ucp_transfer_must_repeat(request)) {
         request->links_flushed = 0;
         request->then = after_flush;
-        return ucp_ep_enqueue(ep, &ep->replies, request, flush_step);
+        return ucp_ep_enqueue(ep, &ep->work->replies, request, flush_step);
     }
     ucp_request_note(request, ep->flush_status);
     ep->flush_status = UCS_OK;
@@ -67,7 +67,7 @@ void ucp_ep_start_flush(struct ucp_ep *ep, struct ucp_request *request)
         request->flags |= UCP_REQUEST_AWAITS_TURN;
         request->holds++;
     }
-    ucp_ep_enqueue(ep, &ep->sends, request, flush_step);
+    ucp_ep_enqueue(ep, &ep->work->sends, request, flush_step);
 }
 
 void ucp_ep_advance_flushes(struct ucp_ep *ep)
@@ -118,7 +118,7 @@ void ucp_ep_obey_fence(struct ucp_ep *ep)
     if (!gate)
         return;
     ucp_ep_flush_for(ep, gate);
-    ucp_ep_enqueue(ep, &ep->sends, gate, gate_is_open);
+    ucp_ep_enqueue(ep, &ep->work->sends, gate, gate_is_open);
     ucp_request_drop_hold(gate, UCS_OK);
 }
 
@@ -176,9 +176,9 @@ ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_par
         ucs_list_for_each (node, &worker->dirty) {
             struct ucp_ep *ep = ucs_container_of(node, struct ucp_ep, in_dirty);
             /* After the goodbye nothing is the application's, and the link may go at any time. */
-            const bool clean =
-                ep->flags & UCP_EP_SAID_BYE ||
-                (ucp_ep_is_flushed(ep) && ucs_list_empty(&ep->sends) && ep->flush_status == UCS_OK);
+            const bool clean = ep->flags & UCP_EP_SAID_BYE ||
+                               (ucp_ep_is_flushed(ep) && ucs_list_empty(&ep->work->sends) &&
+                                ep->flush_status == UCS_OK);
 
             if (clean || ep->flags & UCP_EP_ENDED)
                 ucs_list_detach(node);

@@ -192,7 +192,7 @@ static void on_hang_up(struct ucs_watch *watch, uint32_t events)
     (void)events;
     ucp_handshake_hang_up(ep);
     if (request->is_server && !ep->link) {
-        ep->deadline = ucs_now() + LAST_CALL;
+        ep->work->deadline = ucs_now() + LAST_CALL;
         ucp_ep_attend(ep);
     }
 }

@@ -73,10 +73,10 @@ static bool is_lone(const struct ucp_request *request)
 {
     struct ucp_ep *ep = request->ep;
     const uint32_t poll = atomic_load_explicit(&ep->worker->duty.polls, memory_order_relaxed) + 1;
-    const bool is_first = ep->long_poll != poll;
+    const bool is_first = ep->work->long_poll != poll;
 
-    ep->long_poll = poll;
-    return is_first && ep->others.next == ep->others.prev;
+    ep->work->long_poll = poll;
+    return is_first && ep->work->others.next == ep->work->others.prev;
 }
 
 static bool prefers_offer(struct ucp_request *request)
@@ -119,7 +119,7 @@ void ucp_on_pull(struct uct_link *link, unsigned type, uint64_t word, const void
     request->word = pull.id;
     request->type = UCP_MSG_DATA;
     request->flags |= pull.in_place ? UCP_REQUEST_ZERO_COPY : 0;
-    ucp_ep_enqueue(ep, &ep->payloads, request, ucp_send_parts);
+    ucp_ep_enqueue(ep, &ep->work->payloads, request, ucp_send_parts);
     ucp_request_answer(request, UCS_OK);
 }
 
@@ -137,7 +137,7 @@ static bool fetch(struct ucp_request *request);
 static void after_get(struct ucp_request *request)
 {
     if (ucp_transfer_must_repeat(request))
-        ucp_ep_enqueue(request->ep, &request->ep->replies, request, fetch);
+        ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, fetch);
     else
         ucp_ep_tell_done(request->ep, request->word, request->result);
 }
@@ -182,7 +182,7 @@ void ucp_offer_accept(struct ucp_ep *ep, const struct ucp_offer *offer, struct u
     request->remote_address = offer->address;
     if (offer->key_count && (request->rkey = ucp_rkey_new(offer + 1, offer->key_count)))
         request->flags |= UCP_REQUEST_OWNS_RKEY;
-    ucp_ep_enqueue(ep, &ep->replies, request, fetch);
+    ucp_ep_enqueue(ep, &ep->work->replies, request, fetch);
 }
 
 static struct ucp_request *find_receiver(const struct uct_link *link, uint64_t id, size_t length)

@@ -63,7 +63,7 @@ ucs_status_t ucp_replay(struct ucp_ep *ep, struct uct_link *link,
 
     const ucs_status_t status = link->transport->salvage(link, receipts, count, &replay.salvage);
 
-    ucs_list_splice(&replay.requests, &ep->replies);
-    ucs_list_splice(&ep->replies, &replay.requests);
+    ucs_list_splice(&replay.requests, &ep->work->replies);
+    ucs_list_splice(&ep->work->replies, &replay.requests);
     return status;
 }

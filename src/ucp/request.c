@@ -63,7 +63,7 @@ void ucp_request_bind(struct ucp_request *request, struct ucp_ep *ep)
     ucs_list_init(&request->queue);
     if (!ep)
         return;
-    ucs_list_append(request->flags & UCP_REQUEST_ORDERED ? &ep->ordered : &ep->others,
+    ucs_list_append(request->flags & UCP_REQUEST_ORDERED ? &ep->ordered : &ep->work->others,
                     &request->in_ep);
     count_pending(ep, 1);
 }

@@ -30,7 +30,7 @@ void ucp_rma_start(struct ucp_request *request, uint64_t address, struct ucp_rke
         ucp_ep_obey_fence(ep);
         ucs_list_append(&ep->ordered, &request->in_ep);
     }
-    ucp_ep_enqueue(ep, &ep->sends, request, step);
+    ucp_ep_enqueue(ep, &ep->work->sends, request, step);
     /* The application may destroy the key before we have done with it. */
     if (!ucs_list_empty(&request->queue) || request->then) {
         rkey->references++;
@@ -93,7 +93,7 @@ static void after_transfer(struct ucp_request *request)
     if (!ucp_transfer_must_repeat(request))
         return;
     request->flags |= UCP_REQUEST_CONFIRM;
-    ucp_ep_enqueue(request->ep, &request->ep->replies, request, choose_way);
+    ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, choose_way);
 }
 
 static bool choose_way(struct ucp_request *request)

@@ -92,7 +92,7 @@ void ucp_on_get(struct uct_link *link, unsigned type, uint64_t region, const voi
     request->word = get.id;
     request->remote_address = region;
     ucp_data_init_plain(&request->data, memory, get.length);
-    ucp_ep_enqueue(ep, &ep->payloads, request, send_region);
+    ucp_ep_enqueue(ep, &ep->work->payloads, request, send_region);
     ucp_request_drop_hold(request, UCS_OK);
 }
 

@@ -18,8 +18,8 @@ struct ucp_assembly {
 
 static bool is_idle(const struct ucp_ep *ep)
 {
-    return ucs_list_empty(&ep->sends) && ucs_list_empty(&ep->replies) &&
-           ucs_list_empty(&ep->payloads);
+    return ucs_list_empty(&ep->work->sends) && ucs_list_empty(&ep->work->replies) &&
+           ucs_list_empty(&ep->work->payloads);
 }
 
 static bool can_send(const struct ucp_ep *ep)
@@ -33,10 +33,10 @@ void ucp_ep_update_limit(struct ucp_ep *ep)
 
     ep->eager_limit = can_send(ep) && is_idle(ep) ? MIN(threshold, ep->link->max_message + 1) : 0;
     if (can_send(ep) && !is_idle(ep)) {
-        ucs_list_enlist(&ep->worker->blocked, &ep->in_blocked);
+        ucs_list_enlist(&ep->worker->blocked, &ep->work->in_blocked);
         ep->worker->has_chores = true;
     } else {
-        ucs_list_detach(&ep->in_blocked);
+        ucs_list_detach(&ep->work->in_blocked);
     }
 }
 
@@ -70,9 +70,9 @@ static unsigned pump_ep(struct ucp_ep *ep)
 {
     unsigned count = 0;
 
-    if (pump(ep, &ep->replies, &count)) {
-        pump(ep, &ep->sends, &count);
-        pump(ep, &ep->payloads, &count);
+    if (pump(ep, &ep->work->replies, &count)) {
+        pump(ep, &ep->work->sends, &count);
+        pump(ep, &ep->work->payloads, &count);
     }
     ucp_ep_update_limit(ep);
     return count;
@@ -85,13 +85,13 @@ void ucp_ep_enqueue(struct ucp_ep *ep, struct ucs_list *queue, struct ucp_reques
     if (ep->flags & UCP_EP_ENDED)
         return ucp_request_note(request, ep->status);
     /* An application that only posts must not queue without end. */
-    if (queue == &ep->sends && !is_idle(ep) && !ep->worker->polling) {
+    if (queue == &ep->work->sends && !is_idle(ep) && !ep->worker->polling) {
         ep->worker->polling = true;
         pump_ep(ep);
         ucp_regions_release(ep->worker);
         ep->worker->polling = false;
     }
-    if (can_send(ep) && ucs_list_empty(queue) && ucs_list_empty(&ep->replies)) {
+    if (can_send(ep) && ucs_list_empty(queue) && ucs_list_empty(&ep->work->replies)) {
         if (try_step(request))
             return;
         ep->record->stalls++;
@@ -111,9 +111,9 @@ unsigned ucp_worker_pump(struct ucp_worker *worker)
     ucs_list_init(&round);
     ucs_list_splice(&round, &worker->blocked);
     while (!ucs_list_empty(&round)) {
-        struct ucp_ep *ep = ucs_container_of(round.next, struct ucp_ep, in_blocked);
+        struct ucp_ep *ep = ucs_container_of(round.next, struct ucp_ep_work, in_blocked)->ep;
 
-        ucs_list_detach(&ep->in_blocked);
+        ucs_list_detach(&ep->work->in_blocked);
         count += pump_ep(ep);
     }
     return count;
@@ -122,7 +122,7 @@ unsigned ucp_worker_pump(struct ucp_worker *worker)
 void ucp_ep_tell(struct ucp_ep *ep, unsigned type, uint64_t word, const void *payload,
                  size_t length)
 {
-    if (ep->status != UCS_OK || (can_send(ep) && ucs_list_empty(&ep->replies) &&
+    if (ep->status != UCS_OK || (can_send(ep) && ucs_list_empty(&ep->work->replies) &&
                                  ucp_link_send(ep->link, type, word, payload, length)))
         return;
 
@@ -135,7 +135,7 @@ void ucp_ep_tell(struct ucp_ep *ep, unsigned type, uint64_t word, const void *pa
     if (length && length <= sizeof(request->bytes))
         payload = memcpy(request->bytes, payload, length);
     ucp_data_init_plain(&request->data, payload, length);
-    ucp_ep_enqueue(ep, &ep->replies, request, ucp_send_message);
+    ucp_ep_enqueue(ep, &ep->work->replies, request, ucp_send_message);
     ucp_request_drop_hold(request, UCS_OK);
 }
 
@@ -254,7 +254,7 @@ void ucp_on_long(struct uct_link *link, unsigned type, uint64_t word, const void
     struct ucp_ep *ep = link->owner;
     struct ucp_long whole;
 
-    if (ep->assembly || length != sizeof(whole))
+    if (ep->work->assembly || length != sizeof(whole))
         return ucp_ep_reject_message(ep, type);
     memcpy(&whole, data, sizeof(whole));
     if (whole.type >= UCP_MSG_STREAM || whole.length > (uint64_t)1 << 40)
@@ -263,17 +263,18 @@ void ucp_on_long(struct uct_link *link, unsigned type, uint64_t word, const void
     const uint64_t receiver =
         whole.type == UCP_MSG_TAG ? ucp_tag_expect(ep, word, whole.length) : 0;
 
-    ep->assembly = malloc(sizeof(*ep->assembly) + (receiver ? 0 : whole.length));
-    if (!ep->assembly)
+    ep->work->assembly = malloc(sizeof(*ep->work->assembly) + (receiver ? 0 : whole.length));
+    if (!ep->work->assembly)
         return ucp_ep_out_of_memory(ep);
-    *ep->assembly = (struct ucp_assembly){(unsigned)whole.type, word, whole.length, 0, receiver};
+    *ep->work->assembly =
+        (struct ucp_assembly){(unsigned)whole.type, word, whole.length, 0, receiver};
 }
 
 void ucp_on_long_part(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                       size_t length)
 {
     struct ucp_ep *ep = link->owner;
-    struct ucp_assembly *assembly = ep->assembly;
+    struct ucp_assembly *assembly = ep->work->assembly;
 
     (void)word;
     if (!assembly || length > assembly->length - assembly->filled)
@@ -285,7 +286,7 @@ void ucp_on_long_part(struct uct_link *link, unsigned type, uint64_t word, const
     assembly->filled += length;
     if (assembly->filled < assembly->length)
         return;
-    ep->assembly = NULL;
+    ep->work->assembly = NULL;
     if (!assembly->receiver)
         ucp_handlers[assembly->type](link, assembly->type, assembly->word, assembly->bytes,
                                      assembly->length);

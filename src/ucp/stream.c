@@ -29,10 +29,10 @@ static struct chunk *chunk_of(struct ucs_list *node)
 
 static struct ucp_stream *stream_of(struct ucp_ep *ep)
 {
-    if (ep->stream)
-        return ep->stream;
+    if (ep->work->stream || !ucp_ep_equip(ep))
+        return ep->work->stream;
 
-    struct ucp_stream *stream = ep->stream = malloc(sizeof(*stream));
+    struct ucp_stream *stream = ep->work->stream = malloc(sizeof(*stream));
 
     if (stream) {
         stream->ep = ep;
@@ -46,15 +46,15 @@ static struct ucp_stream *stream_of(struct ucp_ep *ep)
 
 bool ucp_stream_has_data(const struct ucp_ep *ep)
 {
-    return ep->stream && !ucs_list_empty(&ep->stream->chunks);
+    return ep->work->stream && !ucs_list_empty(&ep->work->stream->chunks);
 }
 
 void ucp_stream_update(struct ucp_ep *ep)
 {
     if (ucp_stream_has_data(ep) && ep->flags & UCP_EP_CLAIMED && !(ep->flags & UCP_EP_CLOSED))
-        ucs_list_enlist(&ep->worker->readable, &ep->stream->in_readable);
-    else if (ep->stream)
-        ucs_list_detach(&ep->stream->in_readable);
+        ucs_list_enlist(&ep->worker->readable, &ep->work->stream->in_readable);
+    else if (ep->work->stream)
+        ucs_list_detach(&ep->work->stream->in_readable);
 }
 
 ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
@@ -72,7 +72,7 @@ ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t cou
             request->type = UCP_MSG_STREAM;
             request->word = 0;
             ucp_ep_count_sent(ep, request->data.length);
-            ucp_ep_enqueue(ep, &ep->sends, request, ucp_send_parts);
+            ucp_ep_enqueue(ep, &ep->work->sends, request, ucp_send_parts);
         }
         result = request ? ucp_request_return(request, param) : UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     }
@@ -225,10 +225,10 @@ ucs_status_ptr_t ucp_stream_recv_data_nb(ucp_ep_h ep, size_t *length)
 
     ucp_worker_enter(ep->worker);
     if (ucp_stream_has_data(ep)) {
-        struct chunk *chunk = chunk_of(ep->stream->chunks.next);
+        struct chunk *chunk = chunk_of(ep->work->stream->chunks.next);
 
         ucs_list_remove(&chunk->list);
-        ucs_list_append(&ep->stream->lent, &chunk->list);
+        ucs_list_append(&ep->work->stream->lent, &chunk->list);
         *length = chunk->end - chunk->start;
         result = chunk->bytes + chunk->start;
         memcpy((char *)result - sizeof(chunk), &chunk, sizeof(chunk));
@@ -271,14 +271,14 @@ ssize_t ucp_stream_worker_poll(ucp_worker_h worker, ucp_stream_poll_ep_t *ready,
 
 void ucp_stream_end(struct ucp_ep *ep, ucs_status_t status)
 {
-    if (ep->stream)
-        ucs_list_for_each (node, &ep->stream->receives)
+    if (ep->work->stream)
+        ucs_list_for_each (node, &ep->work->stream->receives)
             end_receive(ucp_request_queued(node), status);
 }
 
 void ucp_stream_free(struct ucp_ep *ep)
 {
-    struct ucp_stream *stream = ep->stream;
+    struct ucp_stream *stream = ep->work->stream;
 
     if (!stream)
         return;

@@ -28,15 +28,15 @@ unsigned ucp_ep_rails(const struct ucp_ep *ep, const struct ucp_rkey *rkey, size
     if (is_rail(ep->link, rkey, length))
         rails[count++] = ep->link;
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++) {
-        if (!is_rail(ep->bulk[i], rkey, length))
+        if (!is_rail(ep->work->bulk[i], rkey, length))
             continue;
         /* A copy engine within one adapter beats any number of wires. */
-        if (!ep->bulk[i]->transport->send && rkey) {
-            rails[0] = ep->bulk[i];
+        if (!ep->work->bulk[i]->transport->send && rkey) {
+            rails[0] = ep->work->bulk[i];
             return 1;
         }
         if (!count || !rkey || length >= 2 * STRIPE_MIN)
-            rails[count++] = ep->bulk[i];
+            rails[count++] = ep->work->bulk[i];
     }
     return count;
 }

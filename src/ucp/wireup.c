@@ -31,11 +31,11 @@ unsigned ucp_ep_links(const struct ucp_ep *ep, struct uct_link *links[UCP_LINKS_
 
     if (ep->link)
         links[count++] = ep->link;
-    if (ep->spare)
-        links[count++] = ep->spare;
+    if (ep->work->spare)
+        links[count++] = ep->work->spare;
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (ep->bulk[i])
-            links[count++] = ep->bulk[i];
+        if (ep->work->bulk[i])
+            links[count++] = ep->work->bulk[i];
     return count;
 }
 
@@ -49,8 +49,8 @@ static void note_reason(struct ucp_ep *ep, const struct uct_iface *iface, const 
 static struct uct_link **free_bulk_slot(struct ucp_ep *ep)
 {
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (!ep->bulk[i])
-            return &ep->bulk[i];
+        if (!ep->work->bulk[i])
+            return &ep->work->bulk[i];
     return NULL;
 }
 
@@ -89,7 +89,8 @@ ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
 static bool has_bulk_link_on(const struct ucp_ep *ep, const struct uct_iface *iface)
 {
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (ep->bulk[i] && ep->bulk[i]->status == UCS_OK && ep->bulk[i]->iface == iface)
+        if (ep->work->bulk[i] && ep->work->bulk[i]->status == UCS_OK &&
+            ep->work->bulk[i]->iface == iface)
             return true;
     return false;
 }
@@ -127,7 +128,7 @@ static void start_using_link(struct ucp_ep *ep)
 {
     char peer[UCP_PEER_NAME_MAX];
 
-    ep->deadline = 0;
+    ep->work->deadline = 0;
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
     ucs_info("worker %s talks to %s over %s", ep->worker->name, ucp_ep_peer_name(ep, peer),
@@ -138,7 +139,7 @@ static void introduce(struct ucp_ep *ep)
 {
     ep->flags &= ~UCP_EP_DIALLED;
     ucp_ep_tell(ep, UCP_MSG_INTRO, 0, ep->worker->address, ep->worker->address->length);
-    if (!ep->spare || ep->worker->host.uid < ep->peer->uid)
+    if (!ep->work->spare || ep->worker->host.uid < ep->peer->uid)
         ucp_ep_dial_bulk_links(ep);
 }
 
@@ -150,9 +151,9 @@ static void dial_next(struct ucp_ep *ep, ucs_status_t status)
     unsigned index;
 
     while (ep->peer->address &&
-           (index = ucp_address_choose(worker, ep->peer->address, ep->next_iface, &remote)) <
+           (index = ucp_address_choose(worker, ep->peer->address, ep->work->next_iface, &remote)) <
                worker->iface_count) {
-        ep->next_iface = (uint8_t)(index + 1);
+        ep->work->next_iface = (uint8_t)(index + 1);
         status = ucp_ep_dial(ep, worker->ifaces[index], &remote, UCP_LINK_MESSAGES, &ep->link);
         ucp_failover_note_dial(ep, worker->ifaces[index], status);
         if (status != UCS_OK)
@@ -212,7 +213,7 @@ static struct uct_link **slot_for(struct ucp_ep *ep, enum ucp_link_role role)
         return free_bulk_slot(ep);
     if (role == UCP_LINK_RESCUE)
         return ucp_failover_free_slot(ep);
-    return ucp_failover_has_chosen(ep) ? NULL : ep->link ? &ep->spare : &ep->link;
+    return ucp_failover_has_chosen(ep) ? NULL : ep->link ? &ep->work->spare : &ep->link;
 }
 
 static ucs_status_t on_accept(struct uct_link *link, const uint8_t bytes[UCT_HELLO_SIZE])
@@ -307,7 +308,7 @@ void ucp_on_move(struct uct_link *link, unsigned type, uint64_t word, const void
     struct ucp_ep *ep = link->owner;
 
     (void)type, (void)word, (void)data, (void)length;
-    if (link == ep->spare) {
+    if (link == ep->work->spare) {
         ep->flags |= UCP_EP_MUST_MOVE;
         ucp_ep_attend(ep);
     }
@@ -334,7 +335,7 @@ void ucp_on_retired(struct uct_link *link, unsigned type, uint64_t word, const v
     struct ucp_ep *ep = link->owner;
 
     (void)word, (void)data, (void)length;
-    if (link != ep->spare || !(ep->flags & UCP_EP_ASKED_TO_MOVE))
+    if (link != ep->work->spare || !(ep->flags & UCP_EP_ASKED_TO_MOVE))
         return ucp_ep_reject_message(ep, type);
     link->role = UCP_LINK_RETIRED;
     link->status = UCS_ERR_CANCELED;
@@ -357,8 +358,8 @@ static void move(struct ucp_ep *ep)
         return;
     ep->flags &= ~UCP_EP_MUST_MOVE;
     old->role = UCP_LINK_RETIRED;
-    ep->link = ep->spare;
-    ep->spare = old;
+    ep->link = ep->work->spare;
+    ep->work->spare = old;
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
     ucp_failover_announce_move(ep);
@@ -379,11 +380,13 @@ void ucp_link_disconnect(struct uct_link **slot, ucs_status_t status)
 static void drop_needless_links(struct ucp_ep *ep)
 {
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (ep->bulk[i] && (ep->bulk[i]->status != UCS_OK ||
-                            (ep->failover && ep->link && ep->bulk[i]->iface == ep->link->iface)))
-            ucp_link_disconnect(&ep->bulk[i], UCS_ERR_NO_PROGRESS);
-    if (ep->spare && ep->spare->role == UCP_LINK_RETIRED && ep->spare->status != UCS_OK)
-        ucp_link_disconnect(&ep->spare, UCS_ERR_NO_PROGRESS);
+        if (ep->work->bulk[i] &&
+            (ep->work->bulk[i]->status != UCS_OK ||
+             (ep->work->failover && ep->link && ep->work->bulk[i]->iface == ep->link->iface)))
+            ucp_link_disconnect(&ep->work->bulk[i], UCS_ERR_NO_PROGRESS);
+    if (ep->work->spare && ep->work->spare->role == UCP_LINK_RETIRED &&
+        ep->work->spare->status != UCS_OK)
+        ucp_link_disconnect(&ep->work->spare, UCS_ERR_NO_PROGRESS);
 }
 
 static void give_up_dialling(struct ucp_ep *ep)
@@ -393,10 +396,10 @@ static void give_up_dialling(struct ucp_ep *ep)
     ep->flags &= ~(UCP_EP_DIALLED | UCP_EP_MUST_MOVE);
     ucp_failover_note_dial(ep, ep->link->iface, status);
     ucp_link_disconnect(&ep->link, status);
-    if (!ep->spare)
+    if (!ep->work->spare)
         return dial_next(ep, status);
-    ep->link = ep->spare;
-    ep->spare = NULL;
+    ep->link = ep->work->spare;
+    ep->work->spare = NULL;
     start_using_link(ep);
 }
 
@@ -415,13 +418,13 @@ static void handle_broken_link(struct ucp_ep *ep, ucs_status_t status)
         ucs_list_enlist(&ep->worker->attention, &ep->in_attention);
         return;
     }
-    if (may_still_deliver(ep->link) || may_still_deliver(ep->spare)) {
+    if (may_still_deliver(ep->link) || may_still_deliver(ep->work->spare)) {
         const uint64_t now = ucs_now();
 
-        if (!ep->deadline)
-            ep->deadline = now + GRACE;
-        if (now < ep->deadline)
-            return ucp_ep_attend_at(ep, ep->deadline);
+        if (!ep->work->deadline)
+            ep->work->deadline = now + GRACE;
+        if (now < ep->work->deadline)
+            return ucp_ep_attend_at(ep, ep->work->deadline);
     }
     ucp_ep_fail(ep, status, "%s", ep->record->last_error);
 }
@@ -441,21 +444,21 @@ static void advance(struct ucp_ep *ep)
         dial_next(ep, UCS_ERR_UNREACHABLE);
     if (ep->status != UCS_OK)
         return;
-    if (!ep->link && ep->deadline) {
-        if (ucs_now() >= ep->deadline)
+    if (!ep->link && ep->work->deadline) {
+        if (ucs_now() >= ep->work->deadline)
             return ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "the client left before it connected");
-        ucp_ep_attend_at(ep, ep->deadline);
+        ucp_ep_attend_at(ep, ep->work->deadline);
     }
     if (ep->link && ep->link->status != UCS_OK)
         return handle_broken_link(ep, ep->link->status);
-    if (ep->spare && ep->spare->status != UCS_OK)
-        return handle_broken_link(ep, ep->spare->status);
+    if (ep->work->spare && ep->work->spare->status != UCS_OK)
+        return handle_broken_link(ep, ep->work->spare->status);
     if (ucp_ep_is_ready(ep)) {
         if (ep->flags & UCP_EP_DIALLED)
             introduce(ep);
         if (ucp_handshake_is_pending(ep))
             ucp_handshake_hang_up(ep);
-        if (ep->spare && !(ep->flags & UCP_EP_SAID_BYE))
+        if (ep->work->spare && !(ep->flags & UCP_EP_SAID_BYE))
             move(ep);
     }
     ucp_ep_say_bye_if_done(ep);

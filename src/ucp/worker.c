@@ -132,14 +132,14 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     struct ucs_list *const lists[] = {&worker->finished, &worker->blocked,   &worker->attention,
                                       &worker->backlog,  &worker->failed,    &worker->arrivals,
                                       &worker->held,     &worker->waiting,   &worker->dirty,
-                                      &worker->readable, &worker->listeners, &worker->am_kept,
-                                      &worker->departed};
+                                      &worker->readable, &worker->listeners, &worker->am_kept};
 
     for (size_t i = 0; i < ucs_count_of(lists); i++)
         ucs_list_init(lists[i]);
     ucs_duty_init_lock(&worker->duty, worker->thread_mode == UCS_THREAD_MODE_MULTI);
     ucp_request_pools_init(worker);
     ucp_tag_init(worker);
+    ucp_peers_init(worker);
     ucp_wireup_init(worker);
 
     const ucs_status_t status = start(worker, params);

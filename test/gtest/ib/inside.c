@@ -58,7 +58,7 @@ struct endpoint_view view_endpoint(const struct ucp_ep *ep)
     struct endpoint_view view = {.link = ep->link,
                                  .transport = ep->record->transport,
                                  .settled = ucp_ep_is_ready(ep) && ep->link->status == UCS_OK &&
-                                            !ep->spare && !(ep->flags & UCP_EP_RECOVERING),
+                                            !ep->work->spare && !(ep->flags & UCP_EP_RECOVERING),
                                  .leads = ep->worker->host.uid < ep->peer->uid,
                                  .failovers = ep->record->failovers,
                                  .failbacks = ep->record->failbacks,
@@ -66,8 +66,8 @@ struct endpoint_view view_endpoint(const struct ucp_ep *ep)
                                  .rail_failures = ep->record->rail_failures};
 
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (ep->bulk[i] && ep->bulk[i]->ready && ep->bulk[i]->status == UCS_OK)
-            view.rail = ep->bulk[i];
+        if (ep->work->bulk[i] && ep->work->bulk[i]->ready && ep->work->bulk[i]->status == UCS_OK)
+            view.rail = ep->work->bulk[i];
     return view;
 }
 
