@@ -148,7 +148,8 @@ size_t fuzz_seed(unsigned index, uint8_t seed[FUZZ_SEED_MAX])
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static const struct node_calls calls = {emit, accept_link, deliver, place, complete, failed};
+    static const struct node_calls calls = {emit,     accept_link, deliver, place,
+                                            complete, failed,      NULL};
 
     input = data;
     input_end = data + size;

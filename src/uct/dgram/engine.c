@@ -9,7 +9,7 @@ enum {
     TICKS_PER_SECOND = UCS_SECOND / UCT_DGRAM_TICK,
     OFFER_TICKS = 4 * TICKS_PER_SECOND,
     KEEPALIVE_TICKS = 2 * TICKS_PER_SECOND,
-    /* A smaller packet size that was only inferred from losses is given up after this. */
+    /* A packet size below what the peer takes is questioned after this. */
     SHRUNK_TICKS = 30 * TICKS_PER_SECOND,
     /* Enough polls to empty a full device, if it never is found empty. */
     DRAIN_POLLS = 4096,
@@ -115,6 +115,11 @@ static bool make_slot(struct uct_dgram *engine)
     return true;
 }
 
+void uct_dgram_new_epoch(struct uct_dgram_link *link)
+{
+    link->token = (ucs_random() | 1) << 32 | (uint32_t)link->token;
+}
+
 struct uct_dgram_link *uct_dgram_new_link(struct uct_dgram *engine, const struct uct_dial *dial)
 {
     struct uct_dgram_link *link = make_slot(engine) ? malloc(sizeof(*link)) : NULL;
@@ -122,11 +127,12 @@ struct uct_dgram_link *uct_dgram_new_link(struct uct_dgram *engine, const struct
     if (!link)
         return NULL;
     *link = (struct uct_dgram_link){.state = dial ? UCT_DGRAM_DIALLING : UCT_DGRAM_OFFERED,
-                                    .token = (ucs_random() | 1) << 32 | engine->next_slot,
+                                    .token = engine->next_slot,
                                     .ack_at = UCT_DGRAM_NEVER,
                                     .retry_at = UCT_DGRAM_NEVER,
                                     .queue.limit = UCT_DGRAM_SPAN,
                                     .knock_fd = -1};
+    uct_dgram_new_epoch(link);
     uct_link_init(&link->base, &engine->base, dial);
     link->base.max_message = UCT_DGRAM_MAX_MESSAGE;
     ucs_list_init(&link->sending);
@@ -287,9 +293,13 @@ static void check_life(struct uct_dgram_link *link)
     const struct uct_dgram *engine = uct_dgram_of(link);
     const uint64_t limit = MAX(engine->base.host->config->peer_timeout / UCT_DGRAM_TICK, 2);
     const uint32_t silence = link->silent_ticks++;
-    const bool neighbour = link->peer.place && link->peer.place == engine->setup.identity.place;
-    const uint64_t patience = link->same_host && !neighbour ? 1 : MIN(KEEPALIVE_TICKS, limit / 4);
+    const bool neighbour = uct_dgram_is_neighbour(link);
+    /* Where the kernel will not say that a peer on this host has ended, a bounced probe may. */
+    const bool unseen = link->same_host && !neighbour && !link->enrolled;
+    const uint64_t patience = unseen ? 1 : MIN(KEEPALIVE_TICKS, limit / 4);
 
+    if (link->enrolled && silence > 0 && !engine->setup.enrolled(link))
+        return lose_peer(link, UCS_ERR_CONNECTION_RESET, "has exited");
     if (neighbour && silence > 0) {
         const enum uct_dgram_presence presence = engine->setup.presence(link, silence > limit / 2);
 
@@ -297,7 +307,12 @@ static void check_life(struct uct_dgram_link *link)
             return lose_peer(link, UCS_ERR_CONNECTION_RESET, "has exited");
         link->running_ticks = presence == UCT_DGRAM_RUNNING ? link->running_ticks + 1 : 0;
     }
-    if (silence >= limit && (!neighbour || link->running_ticks > TICKS_PER_SECOND))
+    link->losing_ticks += link->recovery.losing;
+    link->recovery.losing = false;
+    if (link->losing_ticks > limit)
+        lose_peer(link, UCS_ERR_ENDPOINT_TIMEOUT,
+                  "answers, but no data has reached it for WEFT_PEER_TIMEOUT; check the MTU");
+    else if (silence >= limit && (!neighbour || link->running_ticks > TICKS_PER_SECOND))
         lose_peer(link, UCS_ERR_ENDPOINT_TIMEOUT, "has been silent for WEFT_PEER_TIMEOUT");
     else if (link->state == UCT_DGRAM_OPEN && silence >= MAX(patience, 1))
         uct_dgram_probe(link);
@@ -306,8 +321,10 @@ static void check_life(struct uct_dgram_link *link)
 static void tick(struct uct_dgram_link *link)
 {
     if (link->state == UCT_DGRAM_OFFERED) {
-        if (++link->silent_ticks > OFFER_TICKS)
+        if (++link->silent_ticks > OFFER_TICKS) {
+            uct_dgram_of(link)->counters->replayed++;
             uct_dgram_free_link(link);
+        }
         return;
     }
     if (link->state >= UCT_DGRAM_ENDING)

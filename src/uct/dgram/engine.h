@@ -65,6 +65,8 @@ struct uct_dgram_setup {
     const struct uct_dgram_driver *driver;
     /* Looks for a peer that has our `place`. Only if `suspect` need it tell whether it runs. */
     enum uct_dgram_presence (*presence)(struct uct_dgram_link *link, bool suspect);
+    /* Whether a peer on our host is on its roll. One that has been, and is not, has ended. */
+    bool (*enrolled)(const struct uct_dgram_link *link);
     struct uct_dgram_identity identity;
     uint64_t host;
     uint32_t capacity;      /* see the greeting */
@@ -127,6 +129,7 @@ struct uct_dgram_recovery {
     uint8_t backoff;
     bool queueing; /* the last round trip was long */
     bool held;     /* a paused receiver had no room */
+    bool losing;   /* since the last tick, and the stream has not advanced since */
 };
 
 /* The incoming stream: consumed <= received. */
@@ -156,8 +159,9 @@ struct uct_dgram_link {
     struct uct_dgram_dialling *dialling;
     struct uct_dgram_identity peer;
     bool same_host;
-    bool asking; /* the next packet asks for an ack */
-    uint32_t silent_ticks, running_ticks, shrunk_ticks, attempts;
+    bool enrolled; /* the peer was, when we met it */
+    bool asking;   /* the next packet asks for an ack */
+    uint32_t silent_ticks, running_ticks, shrunk_ticks, losing_ticks, attempts;
     ucs_status_t end_status;
     const char *end_cause;
     /* The iface's own. */

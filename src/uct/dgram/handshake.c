@@ -43,10 +43,13 @@ static struct uct_dgram_control greet(const struct uct_dgram_link *link, enum uc
 
 static void meet(struct uct_dgram_link *link, const struct uct_dgram_control *packet)
 {
+    const struct uct_dgram_setup *setup = &uct_dgram_of(link)->setup;
+
     link->peer_token = packet->sender;
     link->peer = packet->greeting.identity;
     link->peer_mtu = packet->greeting.mtu;
-    link->same_host = packet->greeting.host == uct_dgram_of(link)->setup.host;
+    link->same_host = packet->greeting.host == setup->host;
+    link->enrolled = link->same_host && !uct_dgram_is_neighbour(link) && setup->enrolled(link);
     link->recovery.capacity = packet->greeting.capacity;
 }
 
@@ -196,7 +199,8 @@ static void refused(struct uct_dgram_link *link, const struct uct_dgram_control 
     } else if (status != UNKNOWN_LINK) {
         uct_dgram_end(link, status, "refused the connection", 0);
     } else {
-        /* The offer has lapsed. */
+        /* The offer has lapsed, or became a link that is gone and whose data may yet arrive. */
+        uct_dgram_new_epoch(link);
         link->peer_token = 0;
         enter(link, UCT_DGRAM_DIALLING);
     }
@@ -245,6 +249,8 @@ static void confirmed(struct uct_dgram_link *link, const struct uct_dgram_contro
         engine->offers--;
         link->silent_ticks = 0;
         uct_dgram_open(link);
+    } else {
+        engine->counters->replayed++;
     }
     uct_dgram_ack_now(link);
 }

@@ -187,6 +187,11 @@ void uct_dgram_iface_describe(const struct uct_link *base, FILE *stream)
                 (double)counters->rtt / UCS_MICROSECOND, counters->retransmissions);
 }
 
+static bool enrolled(const struct uct_dgram_link *link)
+{
+    return uct_dgram_on_roll(uct_dgram_iface_of(link->base.iface)->roll, link->peer.instance);
+}
+
 ucs_status_t uct_dgram_iface_open(struct uct_dgram_iface *iface,
                                   const struct uct_dgram_device_ops *ops,
                                   struct uct_dgram_setup setup, const char *transport_name)
@@ -198,7 +203,9 @@ ucs_status_t uct_dgram_iface_open(struct uct_dgram_iface *iface,
     if (status != UCS_OK)
         return status;
     uct_dgram_presence_open(&iface->presence, base->host->poller, &setup.identity);
+    iface->roll = uct_dgram_enrol(setup.identity.instance);
     setup.driver = &ops->driver;
+    setup.enrolled = enrolled;
     setup.presence = uct_dgram_presence_check;
     setup.host = ucs_host_id();
     iface->ops = ops;
@@ -216,6 +223,7 @@ ucs_status_t uct_dgram_iface_open(struct uct_dgram_iface *iface,
 void uct_dgram_iface_close(struct uct_dgram_iface *iface)
 {
     uct_dgram_cleanup(&iface->engine);
+    ucs_close_fd(iface->roll);
     ucs_poller_drop(iface->engine.base.host->poller, &iface->presence);
     ucs_poller_drop(iface->engine.base.host->poller, &iface->timer.watch);
 }

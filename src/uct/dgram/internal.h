@@ -15,6 +15,8 @@
 /* The smallest pool whose objects hold `size` bytes. */
 struct ucs_pool *uct_dgram_pool(struct uct_dgram *engine, size_t size);
 struct uct_dgram_link *uct_dgram_new_link(struct uct_dgram *engine, const struct uct_dial *dial);
+/* Changes the token, so that the link takes no packet that was meant for it until now. */
+void uct_dgram_new_epoch(struct uct_dgram_link *link);
 void uct_dgram_free_link(struct uct_dgram_link *link);
 struct uct_dgram_link *uct_dgram_find(const struct uct_dgram *engine, uint64_t token);
 /* Makes a link that has its peer and its path ready for work. */
@@ -22,6 +24,12 @@ bool uct_dgram_open(struct uct_dgram_link *link);
 /* Has the link reported as failed after `grace`. `cause` is a constant that follows its peer. */
 void uct_dgram_end(struct uct_dgram_link *link, ucs_status_t status, const char *cause,
                    uint64_t grace);
+
+/* In our network namespace. */
+static inline bool uct_dgram_is_neighbour(const struct uct_dgram_link *link)
+{
+    return link->peer.place && link->peer.place == uct_dgram_of(link)->setup.identity.place;
+}
 
 /* `timer` is the link's ack_at or retry_at. */
 static inline void uct_dgram_schedule(struct uct_dgram_link *link, uint64_t *timer, uint64_t delay)

@@ -3,6 +3,7 @@
 #include "ucs/process.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -70,4 +71,22 @@ enum uct_dgram_presence uct_dgram_presence_check(struct uct_dgram_link *link, bo
     if (link->knock_fd != fd)
         ucs_close_fd(fd);
     return heard ? UCT_DGRAM_RUNNING : UCT_DGRAM_PRESENT;
+}
+
+int uct_dgram_enrol(uint32_t instance)
+{
+    const struct flock entry = {.l_type = F_RDLCK, .l_start = instance, .l_len = 1};
+    const int roll = ucs_own_fd(open("/proc/thread-self/ns/time", O_RDONLY | O_CLOEXEC));
+
+    if (fcntl(roll, F_OFD_SETLK, &entry) == 0)
+        return roll;
+    ucs_close_fd(roll);
+    return -1;
+}
+
+bool uct_dgram_on_roll(int roll, uint32_t instance)
+{
+    struct flock entry = {.l_type = F_WRLCK, .l_start = instance, .l_len = 1};
+
+    return fcntl(roll, F_OFD_GETLK, &entry) == 0 && entry.l_type != F_UNLCK;
 }

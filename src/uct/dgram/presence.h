@@ -13,4 +13,12 @@ void uct_dgram_presence_open(struct ucs_watch *watch, struct ucs_poller *poller,
 /* May leave a descriptor in link->knock_fd. */
 enum uct_dgram_presence uct_dgram_presence_check(struct uct_dgram_link *link, bool suspect);
 
+/*
+ * Such names cannot be seen from another network namespace. So each iface also locks a byte of the
+ * time namespace's file, which containers share when they share no other. Returns an owned
+ * descriptor that holds the lock, or -1.
+ */
+int uct_dgram_enrol(uint32_t instance);
+bool uct_dgram_on_roll(int roll, uint32_t instance);
+
 #endif

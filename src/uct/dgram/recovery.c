@@ -41,7 +41,7 @@ void uct_dgram_measure_path(struct uct_dgram_link *link)
     const size_t mtu = engine->setup.driver->mtu(engine, &link->path);
 
     set_mtu(link, MIN(mtu, link->peer_mtu));
-    link->shrunk_ticks = mtu == 0;
+    link->shrunk_ticks = mtu < link->peer_mtu;
 }
 
 void uct_dgram_start_recovery(struct uct_dgram_link *link)
@@ -232,8 +232,9 @@ bool uct_dgram_acknowledge(struct uct_dgram_link *link, const struct uct_dgram_h
 
     if (ucs_unlikely(acked < queue->acked || acked > queue->sent || echo > recovery->serial))
         return false;
-    /* Each packet of a train says the same. */
-    if (header->kind == UCT_DGRAM_DATA && !advanced && echo == recovery->echoed)
+    /* Each packet of a train says the same. But any may be the news that a hold is over. */
+    if (header->kind == UCT_DGRAM_DATA && !advanced && echo == recovery->echoed &&
+        queue->limit == acked + UCT_DGRAM_SPAN && !recovery->held)
         return true;
     queue->acked = acked;
     link->counters->outstanding = queue->queued - acked;
@@ -254,6 +255,10 @@ bool uct_dgram_acknowledge(struct uct_dgram_link *link, const struct uct_dgram_h
         if (outcome.smallest_lost != UINT32_MAX)
             suspect_black_hole(link, outcome.smallest_lost);
     }
+    if (advanced || hold)
+        link->losing_ticks = recovery->losing = false;
+    else if (outcome.lost)
+        recovery->losing = true;
     link->counters->in_flight = recovery->in_flight -= outcome.arrived + outcome.lost;
     if (advanced || outcome.arrived || outcome.lost)
         uct_dgram_await_ack(link);

@@ -68,6 +68,7 @@ struct ud_iface {
     bool armed;  /* the next receive makes an event */
 
     uint32_t sent, signalled, completed; /* free-running counts of send slots */
+    uint64_t reap_at;
     struct ibv_send_wr last_send;
     struct ibv_sge last_send_part;
 
@@ -202,8 +203,11 @@ static void *ud_claim(struct uct_dgram *engine, size_t size, unsigned *count)
     struct ud_iface *ud = ud_of(engine);
 
     (void)size;
-    if (ud->sent - ud->completed + *count > SEND_SLOTS)
+    /* A failed send stops the queue, and only its completion says so: a slow sender looks too. */
+    if (ud->sent - ud->completed + *count > SEND_SLOTS || engine->now >= ud->reap_at) {
+        ud->reap_at = engine->now + UCS_MILLISECOND;
         reap_sends(ud);
+    }
     *count = MIN(*count, SEND_SLOTS - MAX(ud->sent - ud->completed, ud->sent % SEND_SLOTS));
     return *count > 0 && !ud->broken ? send_slot(ud) : NULL;
 }

@@ -4,6 +4,9 @@
 #include "sim/control.h"
 #include "uct/host.h"
 
+#include <sched.h>
+#include <unistd.h>
+
 namespace
 {
 
@@ -65,11 +68,9 @@ void exchange(End &end, size_t size)
     end.expect(numbered(2, 0));
 }
 
-double seconds_to_fail(End &end)
+void await_failure(End &end)
 {
-    const double start = seconds_now();
     sleep_until([&] { return end.failure != UCS_OK; }, "the failure");
-    return seconds_now() - start;
 }
 
 constexpr unsigned SENDERS = 200, MESSAGES = 12;
@@ -154,25 +155,36 @@ TEST_F(Udp, PacketsShrinkWhenLargeOnesVanish)
     two_hosts({wire(4, 1, 9000), near}, {wire(4, 2, 9000) + drop("ip length > 1500"), echo});
 }
 
-TEST_F(Udp, NoticesAKilledPeerInAnotherNamespace)
+// A timeout would give another status. The simulation checks how soon the news comes.
+void await_the_kill(const Channel &far)
 {
-    auto near = [](const Channel &far) {
-        Host host;
-        End &end = host.connect(address_from(far));
-        exchange(end, 8);
-        far.tell();
-        // It takes half a second. The rest is for a loaded machine; the timeout would take 30.
-        EXPECT_LT(seconds_to_fail(end), 3);
-        EXPECT_EQ(UCS_ERR_CONNECTION_RESET, end.failure);
-    };
+    Host host;
+    End &end = host.connect(address_from(far));
+    exchange(end, 8);
+    wakeups_in(0.6);
+    EXPECT_EQ(UCS_OK, end.failure);
+    far.tell();
+    await_failure(end);
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, end.failure);
+}
+
+void kill_when_told(const Channel &other)
+{
+    Child victim(echo);
+    other.tell(victim.listen());
+    other.listen();
+    victim.kill();
+}
+
+TEST_F(Udp, NoticesAKilledPeerByIcmp)
+{
+    // In a time namespace of its own, the victim is as hard to see as on another host.
     auto far = [](const Channel &other) {
-        Child victim(echo);
-        other.tell(victim.listen());
-        other.listen();
-        victim.kill();
+        unshare(CLONE_NEWTIME);
+        kill_when_told(other);
     };
     for (const int version : {4, 6})
-        two_hosts({wire(version, 1, 1500), near}, {wire(version, 2, 1500), far});
+        two_hosts({wire(version, 1, 1500), await_the_kill}, {wire(version, 2, 1500), far});
 }
 
 TEST_F(Udp, NeighbourTimesOutWhenCutOffButNotWhenStopped)
@@ -191,7 +203,7 @@ TEST_F(Udp, NeighbourTimesOutWhenCutOffButNotWhenStopped)
         wakeups_in(2.5);
         EXPECT_EQ(UCS_OK, end.failure);
         peer.resume();
-        seconds_to_fail(end);
+        await_failure(end);
         EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, end.failure);
     };
     two_hosts({"", near}, {"", [](const Channel &) {}});
@@ -256,6 +268,21 @@ TEST_P(UdFaults, LinksOutliveTheirQueuePairs)
         sleep_until([&] { return !to.inbox.empty(); }, "the message");
         to.expect(numbered(n, 60000));
     }
+}
+
+TEST_P(UdFaults, NoticesAKilledPeerInAnotherNamespace)
+{
+    auto elsewhere = [](const Channel &other) {
+        if (unshare(CLONE_NEWNET) != 0 || access("/proc/self/ns/time", R_OK) != 0)
+            return other.tell();
+        other.tell(Bytes(1));
+        kill_when_told(other);
+    };
+    Child far(elsewhere);
+    if (far.listen().empty())
+        GTEST_SKIP() << "this needs the right to make a network namespace, and Linux 5.6";
+    await_the_kill(far);
+    EXPECT_TRUE(far.succeeded());
 }
 
 INSTANTIATE_TEST_SUITE_P(, UdFaults, testing::ValuesIn(UdFaults::row()), transport_name);

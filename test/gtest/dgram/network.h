@@ -5,6 +5,7 @@
 #include "dgram/node.h"
 #include "ucs/type/status.h"
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <random>
@@ -17,6 +18,7 @@ struct Weather {
     uint64_t packet_time = 120; // At the receiver: 100 Gb/s of full packets.
     uint64_t queue = 100000;    // Packets that wait for one receiver; more are dropped.
     size_t largest = SIZE_MAX;  // Larger packets vanish.
+    bool one_machine = false;
 };
 
 struct Packet {
@@ -194,7 +196,7 @@ public:
 
     static constexpr size_t SERIAL_AT = 8, OFFSET_AT = 16, ACK_AT = 20, KIND_AT = 30;
     static constexpr size_t MAX_MESSAGE = 64 * KiB;
-    static constexpr uint8_t DATA = 1;
+    static constexpr uint8_t DATA = 1, CLOSE = 3, CONFIRM = 6, REFUSE = 7;
 
 private:
     struct Message {
@@ -316,8 +318,20 @@ private:
                 end.failures++;
                 end.status = status;
                 end.reason = reason;
-            }};
-        host.engine = node_open(&calls, &host, host.instance, host_mtu, 4 * MiB);
+            },
+            nullptr};
+        static const node_calls local_calls = [] {
+            node_calls local = calls;
+            local.exists = [](void *context, uint32_t instance) {
+                const auto &all = static_cast<Host *>(context)->network->hosts;
+                return std::any_of(all.begin(), all.end(), [&](const Host &each) {
+                    return each.up && each.instance == instance;
+                });
+            };
+            return local;
+        }();
+        host.engine = node_open(weather.one_machine ? &local_calls : &calls, &host, host.instance,
+                                host_mtu, 4 * MiB);
         host.up = true;
     }
 

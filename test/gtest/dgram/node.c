@@ -12,6 +12,7 @@ struct node {
     const struct node_calls *calls;
     void *context;
     uint32_t mtu;
+    unsigned room;
     uint64_t train[UCT_DGRAM_MAX_TRAIN / 8];
 };
 
@@ -27,8 +28,12 @@ static struct node *node_of(const struct uct_link *link)
 
 static void *claim(struct uct_dgram *engine, size_t size, unsigned *count)
 {
-    (void)size, (void)count;
-    return ((struct node *)engine)->train;
+    struct node *node = (struct node *)engine;
+
+    (void)size;
+    *count = MIN(*count, node->room);
+    node->room -= *count;
+    return *count ? node->train : NULL;
 }
 
 static bool transmit(struct uct_dgram *engine, struct uct_dgram_path *path, size_t size,
@@ -36,6 +41,8 @@ static bool transmit(struct uct_dgram *engine, struct uct_dgram_path *path, size
 {
     const struct node *node = (struct node *)engine;
 
+    if (MIN(size, length) > node->mtu)
+        return false;
     for (size_t at = 0; at < length; at += size)
         node->calls->emit(node->context, (uint32_t)path->opaque[0], (const char *)node->train + at,
                           MIN(size, length - at));
@@ -51,6 +58,13 @@ static size_t path_mtu(struct uct_dgram *engine, struct uct_dgram_path *path)
 static void name(const struct uct_dgram_path *path, char text[UCT_DGRAM_PATH_TEXT])
 {
     snprintf(text, UCT_DGRAM_PATH_TEXT, "node %u", (unsigned)path->opaque[0]);
+}
+
+static bool enrolled(const struct uct_dgram_link *link)
+{
+    const struct node *node = node_of(&link->base);
+
+    return node->calls->exists && node->calls->exists(node->context, link->peer.instance);
 }
 
 static void deliver(struct uct_link *link, unsigned type, uint64_t word, const void *data,
@@ -89,8 +103,9 @@ struct node *node_open(const struct node_calls *calls, void *context, uint32_t i
 {
     static const struct uct_dgram_driver driver = {claim, transmit, path_mtu, name};
     const struct uct_dgram_setup setup = {.driver = &driver,
+                                          .enrolled = enrolled,
                                           .identity.instance = instance,
-                                          .host = instance,
+                                          .host = calls->exists ? 0 : instance,
                                           .capacity = capacity,
                                           .packet_cost = mtu,
                                           .train_packets = 32};
@@ -109,6 +124,7 @@ struct node *node_open(const struct node_calls *calls, void *context, uint32_t i
     node->calls = calls;
     node->context = context;
     node->mtu = mtu;
+    node->room = UINT32_MAX;
     if (uct_dgram_init(&node->engine, &setup, "node") != UCS_OK)
         abort();
     return node;
@@ -118,6 +134,16 @@ void node_close(struct node *node)
 {
     uct_dgram_cleanup(&node->engine);
     free(node);
+}
+
+void node_set_mtu(struct node *node, uint32_t mtu)
+{
+    node->mtu = mtu;
+}
+
+void node_set_room(struct node *node, unsigned packets)
+{
+    node->room = packets;
 }
 
 void node_pause(struct node *node, bool paused)

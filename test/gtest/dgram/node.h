@@ -22,6 +22,8 @@ struct node_calls {
     void *(*place)(void *owner, size_t length);
     void (*complete)(void *owner, int status);
     void (*failed)(void *owner, int status, const char *reason);
+    /* If set, all nodes are on one host, each in a network namespace of its own. */
+    bool (*exists)(void *context, uint32_t instance);
 };
 
 struct node_counts {
@@ -36,6 +38,9 @@ struct link_counts {
 struct node *node_open(const struct node_calls *calls, void *context, uint32_t instance,
                        uint32_t mtu, uint32_t capacity);
 void node_close(struct node *node);
+void node_set_mtu(struct node *node, uint32_t mtu);
+/* The device then takes that many more packets. */
+void node_set_room(struct node *node, unsigned packets);
 void node_pause(struct node *node, bool paused);
 struct node_counts node_count(const struct node *node);
 

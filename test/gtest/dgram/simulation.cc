@@ -92,6 +92,39 @@ TEST(Dgram, AnyWeatherDeliversOnceAndInOrder)
     }
 }
 
+TEST(Dgram, NoRunOfMishapsWedgesALink)
+{
+    for (unsigned seed = 0; seed < 40; seed++) {
+        SCOPED_TRACE(seed);
+        std::mt19937 random(test_seed() + seed);
+        const auto one_of = [&](std::initializer_list<uint64_t> choices) {
+            return choices.begin()[random() % choices.size()];
+        };
+        Network network(2, {}, seed, 8972);
+        network.age = (UINT64_C(1) << 32) - 100 * KiB;
+        Flow &flow = network.connect(0, 1, 0, 0, one_of({100, 3000, 100 * KiB}));
+        for (int step = 0; step < 40; step++) {
+            node *engine = network.hosts[random() % 2].engine;
+            network.weather = stormy(double(one_of({0, 5, 20, 50, 100})) / 100);
+            network.weather.delay = one_of({US, 30 * US, 3 * MS});
+            network.weather.largest = one_of({600, 1472, 9000, 9000});
+            node_set_mtu(engine, one_of({512, 1472, 8972}));
+            node_set_room(engine, one_of({0, 3, 50, UINT32_MAX, UINT32_MAX}));
+            node_pause(engine, random() % 3 == 0);
+            (random() % 2 ? flow.dialler : flow.acceptor).to_send += one_of({0, 1, 10});
+            network.run_for(one_of({10 * US, MS, 300 * MS}));
+        }
+        network.weather = {};
+        for (const Network::Host &host : network.hosts) {
+            node_set_room(host.engine, UINT32_MAX);
+            node_pause(host.engine, false);
+        }
+        ASSERT_TRUE(network.delivers());
+        EXPECT_EQ(network.counts(0).malformed + network.counts(1).malformed, 0U);
+        EXPECT_EQ(network.counts(0).stored + network.counts(1).stored, 0U);
+    }
+}
+
 TEST(Dgram, ResendsOnlyWhatWasLost)
 {
     for (const double loss : {0.01, 0.05, 0.2}) {
@@ -200,6 +233,46 @@ TEST(Dgram, PacketsShrinkToASilentLimitAndGrowBack)
     EXPECT_EQ(flow.dialler.counts().mtu, 8968U);
 }
 
+TEST(Dgram, PacketsGrowBackWhenTheRouteDoes)
+{
+    Network network(2, {}, 0, 8972);
+    Flow &flow = network.connect(0, 1, 20, 0, 64 * KiB);
+    ASSERT_TRUE(network.delivers());
+    node_set_mtu(network.hosts[0].engine, 1472);
+    flow.dialler.to_send += 20;
+    ASSERT_TRUE(network.delivers(10 * MS));
+    network.run_for(100 * SECOND);
+    EXPECT_EQ(flow.dialler.counts().mtu, 1472U);
+    node_set_mtu(network.hosts[0].engine, 8972);
+    network.run_for(31 * SECOND);
+    EXPECT_EQ(flow.dialler.counts().mtu, 8968U);
+}
+
+TEST(Dgram, PathThatCarriesOnlyProbesFailsAfterTheTimeout)
+{
+    Weather weather;
+    weather.delay = 5 * MS;
+    weather.largest = 504; // Every ack fits.
+    Network network(2, weather);
+    const Flow &flow = network.connect(0, 1, 100, 0, 8 * KiB);
+    network.run_for(29 * SECOND);
+    EXPECT_EQ(flow.dialler.failures, 0);
+    network.run_for(3 * SECOND);
+    EXPECT_EQ(flow.dialler.status, UCS_ERR_ENDPOINT_TIMEOUT);
+    EXPECT_NE(flow.dialler.reason.find("MTU"), std::string::npos);
+}
+
+TEST(Dgram, LongRunOfHeavyLossIsNoFailure)
+{
+    Weather weather = stormy(0.2);
+    weather.delay = 20 * MS;
+    Network network(2, weather);
+    const Flow &flow = network.connect(0, 1, UINT64_MAX, 0, 8 * KiB);
+    network.run_for(100 * SECOND);
+    EXPECT_GT(flow.acceptor.received, 100U);
+    EXPECT_EQ(flow.dialler.failures + flow.acceptor.wrong, 0U);
+}
+
 TEST(Dgram, LatePacketOverlapsOneThatWasCutSmaller)
 {
     Network network(2, {}, 0, 8972);
@@ -248,6 +321,33 @@ TEST(Dgram, LostNewsOfRoomDoesNotWedge)
     network.run_for(SECOND);
     network.weather.loss = 0;
     EXPECT_TRUE(network.delivers(SECOND));
+}
+
+TEST(Dgram, NewsOfRoomMayRideOnData)
+{
+    Network network(2, {}, 0, 65508);
+    node_pause(network.hosts[1].engine, true);
+    Flow &flow = network.connect(0, 1, 100, 0, 200 * KiB);
+    network.run_for(SECOND);
+    node_pause(network.hosts[1].engine, false);
+    flow.acceptor.to_send = 1;
+    EXPECT_TRUE(network.delivers(5 * MS));
+}
+
+TEST(Dgram, KilledPeerOnTheSameHostIsReportedWithinASecond)
+{
+    Weather weather;
+    weather.one_machine = true;
+    for (uint64_t phase = 0; phase < SECOND; phase += 70 * MS) {
+        Network network(3, weather);
+        const Flow &out = network.connect(0, 1, 1, 0, 8), &in = network.connect(1, 2, 1, 0, 8);
+        network.run_for(5 * SECOND + phase);
+        ASSERT_TRUE(network.delivers());
+        network.hosts[1].up = false;
+        network.run_for(600 * MS);
+        EXPECT_EQ(out.dialler.status, UCS_ERR_CONNECTION_RESET);
+        EXPECT_EQ(in.acceptor.status, UCS_ERR_CONNECTION_RESET);
+    }
 }
 
 TEST(Dgram, SilentPeerFailsAfterTheTimeoutEvenIfIdle)
@@ -323,6 +423,31 @@ TEST(Dgram, RefusalReachesTheDiallerThroughLoss)
     EXPECT_EQ(network.counts(1).links, 0U);
 }
 
+TEST(Dgram, SecondAttemptTakesNoPacketOfTheFirst)
+{
+    Network network(2, {});
+    std::vector<Packet> late;
+    bool second = false;
+    // The first link is accepted, sends and is closed, and the dialler hears only that it is gone.
+    network.filter = [&](const Packet &packet) {
+        const uint8_t kind = packet.bytes[Network::KIND_AT];
+        second |= kind == Network::REFUSE;
+        if (kind == Network::DATA)
+            late.push_back(packet);
+        return second ? kind != Network::CONFIRM : packet.to == 1 || kind > Network::CLOSE;
+    };
+    Flow &flow = network.connect(0, 1, 0, 1, 8);
+    ASSERT_TRUE(network.run_until([&] { return !late.empty(); }, SECOND));
+    network.close(flow.acceptor);
+    network.run_for(100 * MS);
+    ASSERT_TRUE(second);
+    network.inject(late[0]);
+    EXPECT_EQ(flow.dialler.received, 0U);
+    network.filter = nullptr;
+    flow.acceptor.sent = 0;
+    EXPECT_TRUE(network.run_until([&] { return flow.dialler.received == 1; }, SECOND));
+}
+
 // Records all that host 0 sends to host 1 in one finished flow.
 struct DgramReplay : testing::Test {
     void SetUp() override
@@ -346,7 +471,7 @@ TEST_F(DgramReplay, DeliversNothingTwice)
     for (const Packet &packet : recorded)
         network.inject(packet);
     network.run_for(5 * SECOND);
-    EXPECT_EQ(network.counts(1).replayed, recorded.size() - 2); // All but the handshake.
+    EXPECT_EQ(network.counts(1).replayed, recorded.size());
     EXPECT_EQ(network.counts(1).links, 1U);
     EXPECT_TRUE(network.delivers());
 }
