@@ -31,13 +31,14 @@ void faults_clear(void)
     }
 }
 
-/* Datagrams have no acknowledgements and no connection to fail. */
+/* Datagrams have no acknowledgements, and fail only for a rule that names their type. */
 static bool concerns(const struct fault *fault, const struct qp *qp)
 {
     return fault->count && (fault->qpn == NEVER || fault->qpn == qp->object.number) &&
            (fault->adapter == NEVER || fault->adapter == qp->object.context->adapter) &&
            (fault->type == NEVER || fault->type == qp->type) &&
-           (qp->type != QP_UD || fault->kind == FAULT_DROP || fault->kind == FAULT_DELAY);
+           (qp->type != QP_UD || fault->kind == FAULT_DROP || fault->kind == FAULT_DELAY ||
+            (fault->kind == FAULT_FAIL && fault->type == QP_UD));
 }
 
 bool faults_concern(const struct qp *qp)

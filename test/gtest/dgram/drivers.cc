@@ -270,6 +270,19 @@ TEST_P(UdFaults, LinksOutliveTheirQueuePairs)
     }
 }
 
+TEST_P(UdFaults, LinksOutliveAFailedSend)
+{
+    // It has to be noticed before probes have filled the send queue, which takes 30 s.
+    const ScopedEnv timeout("WEFT_PEER_TIMEOUT=15s");
+    Host sender, receiver;
+    End &from = sender.connect(receiver.address()), &to = receiver.next_accepted();
+    const long before = weft_sim("count of=faults");
+    ASSERT_GE(weft_sim("fail type=ud count=1"), 0);
+    from.send(numbered(1, 8));
+    to.expect(numbered(1, 8));
+    EXPECT_EQ(before + 1, weft_sim("count of=faults"));
+}
+
 TEST_P(UdFaults, NoticesAKilledPeerInAnotherNamespace)
 {
     auto elsewhere = [](const Channel &other) {
