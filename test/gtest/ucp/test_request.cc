@@ -1,7 +1,10 @@
 // The life of requests, their callbacks, and the older forms of the tag calls.
 #include "ucp/fixture.h"
 
-#include <dlfcn.h>
+#include <sanitizer/asan_interface.h>
+#if __has_include(<valgrind/memcheck.h>)
+#include <valgrind/memcheck.h>
+#endif
 
 #include <algorithm>
 #include <map>
@@ -172,17 +175,34 @@ TEST_P(Request, ReleaseInsideTheCallback)
         EXPECT_EQ(2, callbacks_after(arrange, size)) << size;
 }
 
+size_t library_part_of_request(const Node &node)
+{
+    auto attr = garbage<ucp_context_attr_t>();
+    attr.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE;
+    require_ok(ucp_context_query(node.context, &attr), "ucp_context_query");
+    return attr.request_size;
+}
+
+// A memory checker would rightly report the client's error.
+void excuse_use_after_free(const Node &node, void *request)
+{
+    const size_t size = library_part_of_request(node);
+    [[maybe_unused]] char *start = static_cast<char *>(request) - size;
+    ASAN_UNPOISON_MEMORY_REGION(start, size);
+#ifdef VALGRIND_MAKE_MEM_DEFINED
+    VALGRIND_MAKE_MEM_DEFINED(start, size);
+#endif
+}
+
 // As MPICH 5 does. If the pool took the request twice, two operations would share it.
 TEST_P(Request, ReleaseAfterReleasingInTheCallback)
 {
-    const char *preload = getenv("LD_PRELOAD");
-    if (dlsym(RTLD_DEFAULT, "__asan_init") || (preload && strstr(preload, "vgpreload")))
-        GTEST_SKIP() << "a memory checker rightly reports the second release";
     Bytes in = blank(8);
     Area *twice = recv_nb(in, 1);
     twice->release_in_callback = true;
     send_pattern(*ep, 8, 1);
     progress_until([&] { return twice->callbacks > 0; }, "the callback");
+    excuse_use_after_free(*receiver, twice);
     ucp_request_release(twice);
 
     void *first = ucp_request_alloc(receiver->worker);
@@ -215,6 +235,28 @@ TEST_P(Request, OlderCallsReportThroughTheArea)
             if (sent != nullptr)
                 wait_and_free(sent);
         }
+    }
+}
+
+// MPI_Dist_graph_create is right only if MPICH empties its own queue first, which a poll shows.
+TEST_P(Request, MpichsGraphProbeSeesAMessageOnlyAfterAPoll)
+{
+    const ucp_tag_t collective = 0x0011ULL << 48, from_rank_3 = 3ULL << 32;
+    const ucp_tag_t any_rank = 0xffff0000cfffffff;
+    auto sees = [&](ucp_tag_t tag, ucp_tag_t mask) {
+        ucp_tag_recv_info_t info;
+        return ucp_tag_probe_nb(receiver->worker, tag, mask, 0, &info) != nullptr;
+    };
+    for (ucp_tag_t tag :
+         {collective | 26, collective | 27, collective | 28, (collective << 1) | 26}) {
+        const bool withheld = tag == (collective | 26) || tag == (collective | 27);
+        send_pattern(*ep, 8, tag | from_rank_3);
+        arrival(*receiver, tag | from_rank_3);
+        EXPECT_NE(withheld, sees(tag, any_rank));
+        EXPECT_NE(withheld, sees(tag, any_rank));
+        ucp_worker_progress(receiver->worker);
+        EXPECT_TRUE(sees(tag, any_rank));
+        recv_pattern(*receiver, 8, tag | from_rank_3);
     }
 }
 
@@ -268,10 +310,7 @@ class OwnRequest
 public:
     explicit OwnRequest(const Node &node)
     {
-        auto attr = garbage<ucp_context_attr_t>();
-        attr.field_mask = UCP_ATTR_FIELD_REQUEST_SIZE;
-        require_ok(ucp_context_query(node.context, &attr), "ucp_context_query");
-        memory = pattern(attr.request_size, 99);
+        memory = pattern(library_part_of_request(node), 99);
         param.op_attr_mask = UCP_OP_ATTR_FIELD_REQUEST;
         param.request = memory.data() + memory.size();
     }
