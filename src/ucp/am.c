@@ -190,6 +190,12 @@ UCS_INLINE ucs_status_t call_handler(struct ucp_ep *ep, const struct ucp_am_hand
     ucp_am_recv_param_t param = {attributes, NULL};
 
     if (am.wants_reply) {
+        /* As UCX does: the handler would get a handle that the application has given up. */
+        if (ucs_unlikely(ep->flags & UCP_EP_CLOSED)) {
+            ucs_info("worker %s drops an active message whose reply endpoint is closed",
+                     ep->worker->name);
+            return UCS_ERR_CONNECTION_RESET;
+        }
         if (!(ep->flags & UCP_EP_EXPOSED))
             ucp_ep_expose(ep);
         param.recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;

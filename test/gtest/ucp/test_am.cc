@@ -231,6 +231,23 @@ TEST_P(Am, HandlerAnswersOnTheReplyEndpoint)
     expect_all_ok(answers);
 }
 
+using AmBetweenWorkers = Am;
+ON_TRANSPORTS(AmBetweenWorkers, 0, OWN_WORKER);
+
+// The application may have freed whatever it kept for that endpoint.
+TEST_P(AmBetweenWorkers, HandlerNeverGetsAClosedReplyEndpoint)
+{
+    handle(*receiver, ID, take(*receiver));
+    ucp_ep_h reply = deliver(0, 8, UCP_AM_SEND_FLAG_REPLY).reply;
+    EXPECT_OK(finish(ucp_ep_close_nb(reply, UCP_EP_CLOSE_MODE_FLUSH)));
+    Bytes out = pattern(8, 1);
+    EXPECT_OK(am_send(*ep, ID, {}, out, UCP_AM_SEND_FLAG_REPLY).wait());
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET,
+              am_send(*ep, ID, {}, out, UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_RNDV).wait());
+    deliver(0, 9);
+    EXPECT_EQ(2U, inbox.size());
+}
+
 TEST_P(Am, KeptDataOutlivesLaterTraffic)
 {
     handle(*receiver, ID, keep, UCP_AM_FLAG_PERSISTENT_DATA);
