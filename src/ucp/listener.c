@@ -534,6 +534,8 @@ void ucp_listener_destroy(ucp_listener_h listener)
 {
     struct ucp_worker *worker = listener->worker;
 
+    if (ucp_context_is_inherited(worker->context))
+        return;
     ucp_worker_enter(worker);
     ucs_list_for_each (node, &listener->greeting)
         turn_away(request_of(node));
