@@ -69,7 +69,7 @@ struct ucp_ep_work {
     struct uct_link *bulk[UCP_BULK_LINKS];
     uint8_t next_iface; /* the next one to dial with */
     uint32_t long_poll; /* the poll that the last long message followed */
-    uint64_t deadline;  /* when to stop waiting for the second of two links to fail */
+    uint64_t deadline;  /* of a wait for a link: to be dialled, to answer, or to end */
 
     struct ucp_assembly *assembly; /* a long message that is arriving */
     struct ucp_stream *stream;
@@ -121,6 +121,7 @@ struct ucp_worker {
 
     struct ucs_poller poller;
     struct ucs_timer timer;
+    int beacon;
     int event_fd, signal_fd; /* with UCP_FEATURE_WAKEUP */
     bool external_event_fd;
     _Atomic bool signalled;
@@ -141,6 +142,7 @@ struct ucp_peer {
     uint32_t next_pair;
     bool has_left;               /* as far as its latest endpoint could tell */
     bool is_departed;            /* it is in that list */
+    uint8_t sighting, last_look; /* of its beacon */
     struct ucp_address *address; /* NULL until it is known */
     struct ucs_list endpoints;   /* those that the application has not claimed come first */
     STAILQ_ENTRY(ucp_peer) in_departed;
@@ -303,6 +305,9 @@ void ucp_ep_attend_at(struct ucp_ep *ep, uint64_t deadline);
 void ucp_ep_see_to(struct ucp_ep *ep);
 /* Starts to connect, unless that is under way. */
 void ucp_ep_connect(struct ucp_ep *ep);
+/* Sees to it that an unused endpoint hears of its peer's end, if the application has asked for
+ * that. */
+void ucp_ep_watch(struct ucp_ep *ep);
 ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
                          const struct ucp_remote_iface *remote, enum ucp_link_role role,
                          struct uct_link **slot);
@@ -317,7 +322,7 @@ uct_handler ucp_on_intro, ucp_on_move, ucp_on_retired, ucp_on_moved;
 
 /* UCS_OK if the endpoint's links are in order, UCS_INPROGRESS while they are replaced. */
 ucs_status_t ucp_failover_advance(struct ucp_ep *ep);
-/* Notes that a first dial failed by `status`, in case that is an outage which may pass. */
+/* Notes that a first dial has begun, or failed by `status`: its path may be down for a while. */
 void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status);
 /* All first dials have failed. True if they will be tried again. */
 bool ucp_failover_will_redial(struct ucp_ep *ep);

@@ -361,6 +361,7 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
         ucp_stream_update(ep);
         if (ep->flags & UCP_EP_ENDED)
             ucp_ep_report_failure(ep);
+        ucp_ep_watch(ep);
         *result = ep;
     } else {
         worker->record->endpoints_refused++;
@@ -377,6 +378,7 @@ ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
             ucs_fail(UCS_ERR_INVALID_PARAM, "an endpoint's peer and error mode cannot be changed"));
     ucp_worker_enter(ep->worker);
     apply_params(ep, params);
+    ucp_ep_watch(ep);
     ucp_worker_leave(ep->worker);
     return NULL;
 }

@@ -18,6 +18,7 @@
 /* The head start of each path over the next, and of the leader over the follower. */
 #define STAGGER (100 * UCS_MILLISECOND)
 #define LONGEST_PAUSE (4 * UCS_SECOND) /* between tries to win a lost path back */
+#define SCOUT_WAIT (2 * STAGGER)
 
 enum {
     CANDIDATES = 12,
@@ -29,7 +30,11 @@ enum link_marks {
     HEARD_END = 2,
     RECEIPTED = 4,
     OUR_DIAL = 8,
-    SAID_HELP = 16
+    SAID_HELP = 16,
+    HEARD_HELP = 32,
+    CAME_BACK = 64,
+    /* A link that the peer dialled is ready here even if our answers do not reach it. */
+    WORKS_BOTH_WAYS = OUR_DIAL | HEARD_HELP
 };
 
 struct receipts {
@@ -190,21 +195,27 @@ static bool may_pass(ucs_status_t status)
            status != UCS_ERR_REJECTED;
 }
 
+static struct uct_link *candidate_on(const struct ucp_failover *failover,
+                                     const struct uct_iface *iface)
+{
+    for (unsigned i = 0; i < CANDIDATES; i++)
+        if (failover->candidates[i] && failover->candidates[i]->iface == iface)
+            return failover->candidates[i];
+    return NULL;
+}
+
 /* True if a dial is now under way on the iface that was not before. */
-static bool dial(struct ucp_ep *ep, struct uct_iface *iface)
+static bool dial(struct ucp_ep *ep, struct uct_iface *iface, enum ucp_link_role role)
 {
     struct ucp_failover *failover = ep->work->failover;
     struct uct_link **slot = ucp_failover_free_slot(ep);
     struct ucp_remote_iface remote;
 
-    for (unsigned i = 0; i < CANDIDATES; i++)
-        if (failover->candidates[i] && failover->candidates[i]->iface == iface)
-            return false;
-    if (!slot || !can_rescue(ep, iface) ||
+    if (!slot || candidate_on(failover, iface) || !can_rescue(ep, iface) ||
         !ucp_address_match(ep->worker, iface, ep->peer->address, &remote))
         return false;
 
-    const ucs_status_t status = ucp_ep_dial(ep, iface, &remote, UCP_LINK_RESCUE, slot);
+    const ucs_status_t status = ucp_ep_dial(ep, iface, &remote, role, slot);
 
     if (status == UCS_OK)
         (*slot)->marks = OUR_DIAL;
@@ -229,7 +240,7 @@ static unsigned prune(struct ucp_failover *failover)
     return count;
 }
 
-/* The ready candidate with all these marks on the best iface. */
+/* The ready candidate on the best iface, with one of these marks unless they are 0. */
 static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
 {
     for (unsigned rank = 0; rank < ep->worker->iface_count; rank++) {
@@ -237,7 +248,7 @@ static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
             struct uct_link *link = ep->work->failover->candidates[i];
 
             if (is_usable(link) && link->iface == ep->worker->ifaces[rank] &&
-                (link->marks & marks) == marks)
+                (!marks || link->marks & marks))
                 return link;
         }
     }
@@ -253,10 +264,10 @@ static ucs_status_t search(struct ucp_ep *ep)
     const uint64_t now = ucs_now();
 
     /* A ready link shows that the peer lives, however long it takes to answer. */
-    if (failover->chosen || best_candidate(ep, 0)) {
+    if (failover->chosen || best_candidate(ep, 0))
         failover->deadline = now + patience(ep);
+    if (failover->chosen || best_candidate(ep, WORKS_BOTH_WAYS))
         return UCS_OK;
-    }
     if (now >= failover->deadline)
         return UCS_ERR_ENDPOINT_TIMEOUT;
     if (now < failover->next_dial || !ep->peer->address)
@@ -269,7 +280,7 @@ static ucs_status_t search(struct ucp_ep *ep)
         failover->hopeful = false;
     }
     while (failover->next_iface < worker->iface_count &&
-           !dial(ep, worker->ifaces[failover->next_iface++]))
+           !dial(ep, worker->ifaces[failover->next_iface++], UCP_LINK_RESCUE))
         continue;
     return UCS_OK;
 }
@@ -382,7 +393,7 @@ static ucs_status_t lead(struct ucp_ep *ep)
         failover->chosen = NULL;
         failover->spoke = false;
     }
-    if (!failover->chosen && (failover->chosen = best_candidate(ep, 0))) {
+    if (!failover->chosen && (failover->chosen = best_candidate(ep, WORKS_BOTH_WAYS))) {
         failover->proposal.attempt++;
         failover->proposal.settled = failover->adopted;
     }
@@ -450,7 +461,7 @@ static bool dial_faster(struct ucp_ep *ep)
         if (iface->transport->salvage && !ep->link->transport->salvage && !is_loop(ep) &&
             ucp_address_match(ep->worker, iface, ep->peer->address, &remote)) {
             any = true;
-            dial(ep, iface);
+            dial(ep, iface, UCP_LINK_RESCUE);
         }
     }
     return any;
@@ -491,6 +502,38 @@ static void notice_rails(struct ucp_ep *ep)
     }
 }
 
+/*
+ * A first dial goes unanswered if the peer's port is down, but also if the peer is slow or stopped.
+ * So it is given up only once the peer has answered on another path, and some time after that.
+ */
+static void scout(struct ucp_ep *ep)
+{
+    struct ucp_ep_work *work = ep->work;
+    const uint64_t now = ucs_now();
+
+    if (now < work->deadline)
+        return ucp_ep_attend_at(ep, work->deadline);
+    for (unsigned i = work->next_iface; i < ep->worker->iface_count && failover_of(ep); i++) {
+        struct uct_link *link = candidate_on(work->failover, ep->worker->ifaces[i]);
+
+        if (!link) {
+            dial(ep, ep->worker->ifaces[i], UCP_LINK_SCOUT);
+        } else if (link->marks & CAME_BACK) {
+            work->next_iface = (uint8_t)i;
+            return ep->link->transport->halt(ep->link);
+        } else if (link->status == UCS_ERR_ALREADY_EXISTS) {
+            link->marks |= CAME_BACK;
+        }
+    }
+    work->deadline = now + SCOUT_WAIT;
+    ucp_ep_attend_at(ep, work->deadline);
+}
+
+static bool awaits_answer(const struct uct_link *link)
+{
+    return link && !link->ready && link->status == UCS_OK && link->transport->halt;
+}
+
 static bool has_heard_end(const struct uct_link *link)
 {
     return link && link->marks & HEARD_END;
@@ -511,7 +554,9 @@ ucs_status_t ucp_failover_advance(struct ucp_ep *ep)
     if (!(ep->flags & UCP_EP_RECOVERING)) {
         if (!must_begin(ep)) {
             notice_rails(ep);
-            if (ep->work->failover)
+            if (awaits_answer(ep->link))
+                scout(ep);
+            else if (ep->work->failover)
                 restore(ep);
             return UCS_OK;
         }
@@ -557,6 +602,7 @@ void ucp_on_help(struct uct_link *link, unsigned type, uint64_t adopted, const v
     struct ucp_ep *ep = link->owner;
 
     (void)type, (void)data, (void)length;
+    link->marks |= HEARD_HELP;
     if (link->role == UCP_LINK_RESCUE && adopted == ep->work->failover->adopted)
         ep->work->failover->wanted = true;
     ucp_ep_attend(ep);
@@ -588,7 +634,12 @@ void ucp_on_resume(struct uct_link *link, unsigned type, uint64_t word, const vo
 
 void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status)
 {
-    if (status != UCS_ERR_ENDPOINT_TIMEOUT || !iface->transport->salvage || !failover_of(ep))
+    if (!iface->transport->salvage)
+        return;
+    ep->work->deadline = status == UCS_OK ? ucs_now() + SCOUT_WAIT : 0;
+    if (status == UCS_OK)
+        ucp_ep_attend_at(ep, ep->work->deadline);
+    if (status != UCS_ERR_ENDPOINT_TIMEOUT || !failover_of(ep))
         return;
     ep->work->failover->hopeful = true;
     ep->work->failover->next_dial = ucs_now() + STAGGER;

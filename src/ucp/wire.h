@@ -124,6 +124,7 @@ enum ucp_link_role {
     UCP_LINK_MESSAGES,
     UCP_LINK_BULK,
     UCP_LINK_RESCUE, /* may come to replace the one for messages */
+    UCP_LINK_SCOUT,  /* only tries a path, and is refused with UCS_ERR_ALREADY_EXISTS */
     UCP_LINK_RETIRED /* never on the wire */
 };
 

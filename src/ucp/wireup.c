@@ -4,10 +4,13 @@
  */
 #include "ucp/core.h"
 
+#include "ucs/beacon.h"
+
 #include <stdlib.h>
 
 /* How long to wait for the last messages on one link once the other has ended. */
 #define GRACE (500 * UCS_MILLISECOND)
+#define WATCH_INTERVAL (200 * UCS_MILLISECOND)
 
 void ucp_ep_attend(struct ucp_ep *ep)
 {
@@ -188,6 +191,48 @@ void ucp_ep_connect(struct ucp_ep *ep)
         dial_next(ep, UCS_ERR_UNREACHABLE);
 }
 
+/* Watching the peer of an unused endpoint */
+
+enum sighting {
+    UNSEEN, /* it is on another network, or ended before we looked */
+    SEEN,
+    MISSED, /* once: a link that it dialled before it ended may still wait to be accepted */
+    GONE
+};
+
+static enum sighting look_for(const struct ucp_worker *worker, const struct ucp_peer *peer)
+{
+    const enum ucs_beacon beacon = ucs_beacon_look(worker->beacon, peer->uid, NULL, 0);
+
+    if (beacon == UCS_BEACON_LIT)
+        return SEEN;
+    if (beacon == UCS_BEACON_UNKNOWN || peer->sighting == UNSEEN)
+        return UNSEEN;
+    return peer->sighting == SEEN ? MISSED : GONE;
+}
+
+/* A beacon costs no descriptor, and one look serves all the endpoints to a peer. */
+void ucp_ep_watch(struct ucp_ep *ep)
+{
+    struct ucp_peer *peer = ep->peer;
+
+    if (ep->record || ep->status != UCS_OK || !ep->on_error ||
+        (ep->flags & (UCP_EP_PEER_ERRORS | UCP_EP_CLOSED)) != UCP_EP_PEER_ERRORS)
+        return;
+
+    const uint64_t round = ucs_now() / WATCH_INTERVAL;
+
+    if (peer->sighting == UNSEEN || peer->last_look != (uint8_t)round)
+        peer->sighting = look_for(ep->worker, peer);
+    peer->last_look = (uint8_t)round;
+    if (peer->sighting == UNSEEN)
+        ucp_ep_connect(ep);
+    else if (peer->sighting == GONE)
+        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "its worker has ended");
+    else
+        ucp_ep_attend_at(ep, (round + 1) * WATCH_INTERVAL);
+}
+
 /* Upcalls */
 
 static struct ucp_ep *find_pair(const struct ucp_peer *peer, const struct ucp_hello *hello)
@@ -226,6 +271,8 @@ static ucs_status_t on_accept(struct uct_link *link, const uint8_t bytes[UCT_HEL
         hello.secret != worker->secret || !hello.uid || hello.role >= UCP_LINK_RETIRED ||
         (hello.role != UCP_LINK_BULK && !link->transport->send))
         return UCS_ERR_REJECTED;
+    if (hello.role == UCP_LINK_SCOUT)
+        return UCS_ERR_ALREADY_EXISTS;
 
     struct ucp_peer *peer = ucp_peer_get(worker, hello.uid, NULL);
     struct ucp_ep *ep = peer ? find_pair(peer, &hello) : NULL;
@@ -442,6 +489,7 @@ static void advance(struct ucp_ep *ep)
         give_up_dialling(ep);
     else if (!ep->link && ep->record && !ucp_handshake_is_pending(ep))
         dial_next(ep, UCS_ERR_UNREACHABLE);
+    ucp_ep_watch(ep);
     if (ep->status != UCS_OK)
         return;
     if (!ep->link && ep->work->deadline) {

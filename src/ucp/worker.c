@@ -1,5 +1,8 @@
 #include "ucp/core.h"
 
+#include "ucs/beacon.h"
+#include "ucs/process.h"
+
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -95,6 +98,7 @@ static ucs_status_t start(struct ucp_worker *worker, const ucp_worker_params_t *
         (status = ucp_wakeup_open(worker, params)) != UCS_OK ||
         (status = open_ifaces(worker)) != UCS_OK)
         return status;
+    worker->beacon = ucs_beacon_light(worker->host.uid, NULL, 0);
     worker->address = ucp_address_pack(worker, false);
     if (!worker->address)
         return UCS_ERR_NO_MEMORY;
@@ -123,6 +127,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
                  .poll_soon = poll_soon},
         .poller.fd = -1,
         .timer.watch.fd = -1,
+        .beacon = -1,
         .event_fd = -1,
         .signal_fd = -1,
         .context = context,
@@ -177,6 +182,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
 
         iface->transport->close(iface);
     }
+    ucs_close_fd(worker->beacon);
     ucp_wakeup_close(worker);
     ucs_poller_drop(&worker->poller, &worker->timer.watch);
     ucs_poller_close(&worker->poller);

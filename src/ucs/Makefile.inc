@@ -3,6 +3,8 @@ libweft_ucs_la_SOURCES = \
 	src/ucs/background.c \
 	src/ucs/background.h \
 	src/ucs/base.h \
+	src/ucs/beacon.c \
+	src/ucs/beacon.h \
 	src/ucs/config.c \
 	src/ucs/config.h \
 	src/ucs/counters.c \

@@ -1,7 +1,5 @@
 EXTRA_DIST += test/gtest/run.sh
-.PHONY: check-long
-
-.PHONY: check-long
+.PHONY: check-long check-deaths
 
 if HAVE_GTEST
 # What a googletest program adds to its _CPPFLAGS and _LDADD. The library holds main().
@@ -44,4 +42,8 @@ test_gtest_gtest_ucp_SOURCES = \
 # Messages over 4 GiB and a million wake-ups: minutes, and 9 GiB of memory.
 check-long: all-am test/gtest/gtest_ucp
 	$(AM_TESTS_ENVIRONMENT) $(srcdir)/test/gtest/run.sh -f 'Long*'
+
+# Times the report of a peer's death on every transport, so the machine should be quiet.
+check-deaths: all-am test/gtest/gtest_ucp
+	$(AM_TESTS_ENVIRONMENT) WEFT_TEST_TIMED=1 $(srcdir)/test/gtest/run.sh -f '*Death*'
 endif

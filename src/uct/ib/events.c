@@ -127,9 +127,9 @@ ucs_status_t ib_events_open(struct ib_events *events, struct ib_device *device,
     for (size_t i = 0; i < ucs_count_of(watches) && status == UCS_OK; i++)
         status = watches[i]->fd < 0 ? ib_device_error(device, "open an event channel")
                                     : ucs_poller_watch(poller, watches[i], EPOLLIN);
-    if (status == UCS_OK)
-        fcntl(events->channel->fd, F_SETFL, O_NONBLOCK);
-    else
+    if (status == UCS_OK && fcntl(events->completions.fd, F_SETFL, O_NONBLOCK) != 0)
+        status = ib_device_error(device, "open an event channel");
+    if (status != UCS_OK)
         ib_events_close(events);
     return status;
 }

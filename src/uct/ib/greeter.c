@@ -1,10 +1,10 @@
 #include "uct/ib/greeter.h"
 
+#include "ucs/beacon.h"
+
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 enum {
@@ -25,10 +25,6 @@ struct ib_greeter {
     struct ibv_mr *packets; /* those to send, then those to receive */
     struct ibv_ah *paths[SENDS];
     unsigned sent, completed;
-    /*
-     * Silence cannot tell a dead peer from a stopped one. A socket's name can, since it vanishes
-     * with its process. Nothing is ever sent through it.
-     */
     int beacon;
 };
 
@@ -81,25 +77,12 @@ bool ib_peer_unpack(struct ib_peer *peer, const uint8_t *address, size_t length)
     return true;
 }
 
-static struct sockaddr_un beacon_name(uint64_t uid, const uint8_t *address, size_t length)
-{
-    struct sockaddr_un name = {.sun_family = AF_UNIX};
-    static const char prefix[] = "\0weft-ib";
-
-    memcpy(mempcpy(mempcpy(name.sun_path, prefix, sizeof(prefix)), &uid, sizeof(uid)), address,
-           length);
-    return name;
-}
-
 /* Without a beacon, the iface moves to a place of its own, where nobody looks for one. */
 static void light_beacon(struct ib_iface *iface)
 {
-    const int fd = ucs_own_fd(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-    const struct sockaddr_un name =
-        beacon_name(iface->base.host->uid, iface->base.address, iface->base.address_length);
-
-    iface->greeter->beacon = fd;
-    if (shutdown(fd, SHUT_RD) == 0 && bind(fd, (const struct sockaddr *)&name, sizeof(name)) == 0)
+    iface->greeter->beacon =
+        ucs_beacon_light(iface->base.host->uid, iface->base.address, iface->base.address_length);
+    if (iface->greeter->beacon >= 0)
         return;
     iface->self.place = (uint32_t)ucs_random();
     pack_address(iface);
@@ -107,15 +90,9 @@ static void light_beacon(struct ib_iface *iface)
 
 bool ib_peer_is_gone(const struct ib_link *link)
 {
-    if (link->peer.place != link->iface->self.place)
-        return false;
-
-    const struct sockaddr_un name =
-        beacon_name(link->peer_uid, link->peer_address, link->peer_address_length);
-
-    return sendto(link->iface->greeter->beacon, "", 0, MSG_NOSIGNAL, (const struct sockaddr *)&name,
-                  sizeof(name)) != 0 &&
-           errno == ECONNREFUSED;
+    return link->peer.place == link->iface->self.place &&
+           ucs_beacon_look(link->iface->greeter->beacon, link->peer_uid, link->peer_address,
+                           link->peer_address_length) == UCS_BEACON_OUT;
 }
 
 bool ib_greeter_open(struct ib_iface *iface)
@@ -174,7 +151,11 @@ void ib_greeter_close(struct ib_iface *iface)
 
 bool ib_greeter_rearm(const struct ib_iface *iface, struct ibv_cq *cq)
 {
-    return cq == iface->greeter->cq && ibv_req_notify_cq(cq, 0) == 0;
+    if (cq != iface->greeter->cq)
+        return false;
+    if ((errno = ibv_req_notify_cq(cq, 0)) != 0)
+        ib_device_error(iface->device, "wait for greetings");
+    return true;
 }
 
 void ib_greeter_poll(struct ib_iface *iface,

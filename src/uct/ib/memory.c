@@ -16,6 +16,17 @@ static _Atomic size_t pinned_bytes;
 /* Any thread may destroy any domain's stale regions, so a domain's end waits for those at it. */
 static pthread_mutex_t collecting = PTHREAD_MUTEX_INITIALIZER;
 
+/* Another thread may have held it at the fork. */
+static void unlock_in_child(void)
+{
+    collecting = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, unlock_in_child);
+}
+
 bool ib_explain_memlock(const struct ib_adapter *adapter, size_t length)
 {
     static atomic_flag explained = ATOMIC_FLAG_INIT;

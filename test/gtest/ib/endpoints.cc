@@ -3,6 +3,7 @@
 #include "sim/control.h"
 #include "ucp/fixture.h"
 
+#include <malloc.h>
 #include <random>
 #include <sys/resource.h>
 
@@ -91,13 +92,28 @@ protected:
     // `a` leads failovers, and `b` follows.
     void start(const std::string &settings)
     {
-        a.reset(), b.reset();
+        a.reset(), b.reset(), env.reset();
         env = std::make_unique<ScopedEnv>(settings);
         a = std::make_unique<Side>();
         b = std::make_unique<Side>();
         connect();
-        if (!a->view().leads)
+        if (!leads(*a->ep))
             a.swap(b);
+    }
+
+    // `a` is on the first adapter and `b` on the second, with tcp beside them and no link yet. The
+    // timeout is longer than a test may take.
+    void start_apart(bool a_leads)
+    {
+        env.reset();
+        env = std::make_unique<ScopedEnv>("WEFT_PEER_TIMEOUT=100s UCX_TLS=rc_mlx5,tcp");
+        do {
+            env->set("UCX_NET_DEVICES", "mlx5_0:1,lo");
+            a = std::make_unique<Side>();
+            env->set("UCX_NET_DEVICES", "mlx5_1:1,lo");
+            b = std::make_unique<Side>();
+            create_endpoints();
+        } while (leads(*a->ep) != a_leads);
     }
 
     void create_endpoints()
@@ -291,6 +307,69 @@ TEST_F(Failover, StartsOnTcpDuringAnOutageAndThenSpeedsUp)
     }
 }
 
+// When only its greetings are lost, the peer accepts each dial on a path that does not work.
+TEST_F(Failover, FirstDialGoesRoundAPeersDeadPort)
+{
+    for (auto [fault, a_leads] : {std::pair("port-down adapter=1", true),
+                                  {"drop type=ud adapter=1", true},
+                                  {"drop type=ud adapter=1", false}}) {
+        start_apart(a_leads);
+        weft_sim("%s", fault);
+        stderr_of([&] {
+            exchange(*a->ep, b->node);
+            await_transport("tcp/lo");
+            work();
+        });
+        weft_sim("clear");
+        weft_sim("port-up adapter=1");
+        await([&] { return a->view().transport == std::string("rc_mlx5/mlx5_0:1"); },
+              "the adapter");
+        work();
+    }
+}
+
+TEST_F(Failover, FirstDialWaitsIfNoOtherPathAnswers)
+{
+    Child peer([](const Channel &other) {
+        ScopedEnv env("UCX_NET_DEVICES=mlx5_0,mlx5_1 UCX_TLS=rc_mlx5");
+        Node node;
+        other.tell(node.address());
+        recv_pattern(node, 8, 1);
+        hear(other);
+    });
+    ScopedEnv env("UCX_NET_DEVICES=mlx5_0,mlx5_1 UCX_TLS=rc_mlx5");
+    Node node;
+    Endpoint &ep = node.connect(peer.listen(), HANDLED);
+    const Bytes out = pattern(8, 1);
+    weft_sim("drop type=ud adapter=1");
+    peer.pause();
+    const Op &sent = tag_send_sync(ep, out, 1);
+    progress_for(0.8);
+    peer.resume();
+    EXPECT_OK(sent.wait());
+    EXPECT_STREQ("rc_mlx5/mlx5_0:1", view_endpoint(ep).transport);
+    EXPECT_EQ(0U, view_endpoint(ep).failovers);
+    peer.tell();
+    EXPECT_TRUE(peer.succeeded());
+}
+
+TEST_F(Failover, IsNotForDcWhoseEndpointEndsCleanly)
+{
+    start("UCX_NET_DEVICES=mlx5_0:1,lo UCX_TLS=dc_mlx5,tcp");
+    const Bytes data = pattern(MiB, 1);
+    const std::string log = stderr_of([&] {
+        weft_sim("fail type=dc count=1");
+        const Op &small = tag_send_sync(*a->ep, NOTHING, 1), &large = tag_send(*a->ep, data, 1);
+        EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, a->ep->wait_for_error());
+        EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, b->ep->wait_for_error());
+        EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, small.wait());
+        EXPECT_EQ(UCS_ERR_ENDPOINT_TIMEOUT, large.wait());
+    });
+    EXPECT_NE(std::string::npos, log.find("dc_mlx5/mlx5_0:1: QP 0x")) << log;
+    connect();
+    work();
+}
+
 TEST_F(Failover, MovesToAnotherAdapter)
 {
     start("UCX_NET_DEVICES=mlx5_0,mlx5_1 UCX_TLS=rc_mlx5");
@@ -392,6 +471,34 @@ TEST_F(Rails, ShareALargeTransferAndOutliveEachOther)
     weft_sim("port-down adapter=%d at=1", a->view().transport == std::string("rc_mlx5/mlx5_0:1"));
     for (int i = 0; i < 3; i++)
         exchange(*a->ep, b->node, 4 * MiB);
+}
+
+// What malloc hands out, which is all that an unused endpoint takes.
+TEST(Footprint, UnusedEndpointToAPeerWithEveryTransportCostsUnder512Bytes)
+{
+#ifdef __SANITIZE_ADDRESS__
+    GTEST_SKIP() << "a sanitizer changes what everything costs";
+#endif
+    const size_t count = 2000;
+    ScopedEnv env("UCX_NET_DEVICES=mlx5_0,mlx5_1,lo UCX_TLS=all");
+    Node node;
+    Bytes address = node.address();
+    ucp_ep_params_t params = {};
+    params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+    params.address = reinterpret_cast<ucp_address_t *>(address.data());
+    const auto held = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+    const size_t descriptors = open_descriptors(), before = held();
+    for (size_t i = 1; i <= count; i++) {
+        ucp_ep_h ep;
+        set_address_uid(address.data(), i);
+        ASSERT_OK(ucp_ep_create(node.worker, &params, &ep));
+    }
+    const size_t each = (held() - before) / count;
+    printf("%zu bytes for each endpoint to its own peer with an address of %zu bytes\n", each,
+           address.size());
+    EXPECT_GT(address.size(), 170U);
+    EXPECT_LT(each, 512U);
+    EXPECT_EQ(descriptors, open_descriptors());
 }
 
 // All share one context, and so one set of doorbell registers.

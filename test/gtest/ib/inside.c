@@ -59,7 +59,6 @@ struct endpoint_view view_endpoint(const struct ucp_ep *ep)
                                  .transport = ep->record->transport,
                                  .settled = ucp_ep_is_ready(ep) && ep->link->status == UCS_OK &&
                                             !ep->work->spare && !(ep->flags & UCP_EP_RECOVERING),
-                                 .leads = ep->worker->host.uid < ep->peer->uid,
                                  .failovers = ep->record->failovers,
                                  .failbacks = ep->record->failbacks,
                                  .replayed = ep->record->replayed,
@@ -69,6 +68,19 @@ struct endpoint_view view_endpoint(const struct ucp_ep *ep)
         if (ep->work->bulk[i] && ep->work->bulk[i]->ready && ep->work->bulk[i]->status == UCS_OK)
             view.rail = ep->work->bulk[i];
     return view;
+}
+
+bool leads(const struct ucp_ep *ep)
+{
+    return ep->worker->host.uid < ep->peer->uid;
+}
+
+void set_address_uid(void *bytes, uint64_t uid)
+{
+    struct ucp_address *address = bytes;
+
+    address->uid = uid;
+    address->checksum = ucp_checksum(address, offsetof(struct ucp_address, uid), address->length);
 }
 
 struct uct_iface *first_iface(const struct ucp_worker *worker)

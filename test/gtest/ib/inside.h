@@ -32,11 +32,12 @@ struct endpoint_view {
     struct uct_link *link, *rail; /* the second is NULL unless it is ready */
     const char *transport;
     bool settled; /* it has one link for messages, and that is sound */
-    bool leads;
     uint64_t failovers, failbacks, replayed, rail_failures;
 };
 
 struct endpoint_view view_endpoint(const struct ucp_ep *ep);
+bool leads(const struct ucp_ep *ep);
+void set_address_uid(void *address, uint64_t uid);
 struct uct_iface *first_iface(const struct ucp_worker *worker);
 
 #ifdef __cplusplus

@@ -352,13 +352,17 @@ TEST_F(Scale, OnlyEndpointsInUseHoldDescriptorsAndNoneWaitsForItsPeer)
     peer.pause();
     Node node;
     const size_t descriptors = open_descriptors();
+    const Endpoint &unused = node.connect(address, HANDLED);
     std::list<Bytes> out;
     for (ucp_tag_t tag = 0; tag < 10000; tag++) {
         Endpoint &ep = node.connect(address, HANDLED);
         if (tag % 100 == 0)
             tag_send(ep, out.emplace_back(pattern(8, tag)), tag);
     }
+    // Long enough for the others to be watched, and given up if a stopped peer looked dead.
+    progress_for(0.5);
     EXPECT_EQ(descriptors + 100, open_descriptors());
+    EXPECT_EQ(0, unused.errors);
     peer.resume();
     progress_until([&] { return peer.has_ended(); }, "the peer");
     EXPECT_TRUE(peer.succeeded());

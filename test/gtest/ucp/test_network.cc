@@ -100,6 +100,24 @@ TEST_F(Network, ResetEndsOnlyItsOwnTransfers)
     survive(reset_connections);
 }
 
+TEST_F(Network, UnusedEndpointNoticesItsPeersEnd)
+{
+    auto survivor = [](const Channel &other) {
+        Node node;
+        Endpoint &ep = node.connect(other.listen(), HANDLED);
+        stderr_of([&] {
+            other.tell();
+            ep.wait_for_error();
+        });
+    };
+    auto victim = [](const Channel &other) {
+        Node node;
+        other.tell(node.address());
+        hear(other);
+    };
+    two_hosts({FIRST_ADDRESS, survivor}, {SECOND_ADDRESS, victim});
+}
+
 // Over udp no kernel answers for the peer, so its background thread has to.
 class UdpNetwork : public NetworkTest
 {

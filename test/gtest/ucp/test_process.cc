@@ -281,7 +281,8 @@ protected:
     {
         errors = mode;
         victim = &spawn([&](const Peer &peer) {
-            echo(peer);
+            if (pings)
+                echo(peer);
             if (part)
                 part(peer);
             peer.compute();
@@ -294,16 +295,22 @@ protected:
         other = &connect(*bystander);
         ping(*other);
         ep = &connect(*victim);
-        ping(*ep);
+        if (pings)
+            ping(*ep);
     }
 
     void kill_and_notice()
     {
+        const double killed = seconds_now();
         victim->kill();
-        double killed = seconds_now();
         ep->wait_for_error();
-        // The promise is one second; the rest is for a crowded machine.
-        EXPECT_LT(seconds_now() - killed, 5);
+        // A crowded machine may be later than the promise, so only check-deaths holds us to it.
+        if (getenv("WEFT_TEST_TIMED") != nullptr) {
+            const double taken = seconds_now() - killed;
+            printf("%4.0f ms %s\n", taken * 1e3,
+                   testing::UnitTest::GetInstance()->current_test_info()->name());
+            EXPECT_LT(taken, 1);
+        }
     }
 
     static void expect_all_to_fail(const std::vector<Op *> &ops)
@@ -327,6 +334,7 @@ protected:
         expect_success(*bystander);
     }
 
+    bool pings = true;
     Child *victim = nullptr, *bystander = nullptr;
     Endpoint *ep = nullptr, *other = nullptr;
 };
@@ -334,6 +342,14 @@ ON_TRANSPORTS(PeerDeath, 0, OWN_WORKER);
 
 TEST_P(PeerDeath, WhenIdle)
 {
+    start();
+    hear(*victim);
+    kill_and_notice();
+}
+
+TEST_P(PeerDeath, BeforeFirstUse)
+{
+    pings = false;
     start();
     hear(*victim);
     kill_and_notice();
