@@ -19,7 +19,7 @@ test_fuzz_rkey_SOURCES = test/fuzz/rkey.c test/fuzz/worker.h $(fuzz_driver)
 test_fuzz_rkey_LDADD = $(fuzz_ldadd)
 test_fuzz_greeting_SOURCES = test/fuzz/greeting.c test/fuzz/worker.h $(fuzz_driver)
 test_fuzz_greeting_LDADD = $(fuzz_ldadd)
-test_fuzz_messages_SOURCES = test/fuzz/messages.c test/fuzz/worker.h $(fuzz_driver)
+test_fuzz_messages_SOURCES = test/fuzz/messages.c test/fuzz/application.h $(fuzz_driver)
 test_fuzz_messages_LDADD = $(fuzz_ldadd)
 test_fuzz_shm_SOURCES = test/fuzz/shm.c test/fuzz/worker.h $(fuzz_driver)
 test_fuzz_shm_LDADD = $(fuzz_ldadd)
@@ -38,6 +38,10 @@ if HAVE_VERBS
 FUZZERS += test/fuzz/ib_address
 test_fuzz_ib_address_SOURCES = test/fuzz/ib_address.c $(fuzz_driver)
 test_fuzz_ib_address_LDADD = libweft_ib.la $(fuzz_ldadd)
+
+FUZZERS += test/fuzz/rdma
+test_fuzz_rdma_SOURCES = test/fuzz/rdma.c test/fuzz/verbs.c test/fuzz/verbs.h $(fuzz_driver)
+test_fuzz_rdma_LDADD = libweft_ib.la $(fuzz_ldadd)
 endif
 
 if HAVE_SIM
