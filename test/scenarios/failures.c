@@ -1,24 +1,28 @@
 /*
- * failures [TRANSPORT [FIRST COUNT]]: takes two workers from start-up to clean-up again and again,
- * failing each allocation and system call in turn: alone, and then with those that follow it. A run
- * may end in an error. It may not crash, hang, deliver wrong data, leak, or spoil the next run.
+ * failures [TRANSPORT [STRIDE | FIRST COUNT]]: takes two workers from start-up to clean-up again
+ * and again, failing each allocation and system call in turn: alone, and then with those that
+ * follow it. A run may end in an error. It may not crash, hang, deliver wrong data, leak, or spoil
+ * the next run. Under `weft sim` the transport may be an RDMA one.
  */
 #include "inject.h"
 
 #include <ucp/api/ucp.h>
 
 #include <err.h>
+#include <fcntl.h>
+#include <glob.h>
 #include <netinet/in.h>
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum {
     LARGE = 100 << 10,
     SPELL = 8, /* failures in a row */
-    HANG_SECONDS = 10,
+    HANG_SECONDS = 25,
     NO_SUCH_CALL = 9, /* an exit status */
 };
 
@@ -211,6 +215,41 @@ static bool run_once(void)
     return done;
 }
 
+/* A thread that has been joined is still listed for a moment. */
+static struct holdings holdings_with(long threads)
+{
+    struct holdings held = inject_holdings();
+
+    while (held.threads > threads)
+        held = inject_holdings();
+    return held;
+}
+
+/* The registration cache's thread, descriptor and page, which it tries only once to get. */
+static void add_monitor(struct holdings *held)
+{
+    held->threads++;
+    held->descriptors++;
+    held->mapped_bytes += getpagesize();
+}
+
+static bool has_monitor(void)
+{
+    glob_t tasks;
+    bool found = false;
+
+    check(glob("/proc/self/task/*/comm", 0, NULL, &tasks) == 0, "a list of threads");
+    for (size_t i = 0; i < tasks.gl_pathc; i++) {
+        const int fd = open(tasks.gl_pathv[i], O_RDONLY);
+        char name[16] = "";
+
+        found |= read(fd, name, sizeof(name) - 1) > 0 && strcmp(name, "weft-unmaps\n") == 0;
+        close(fd);
+    }
+    globfree(&tasks);
+    return found;
+}
+
 /* `kept` is what stays for the life of a process, however often it starts and cleans up. */
 static int try_failure(long first, long count, const struct holdings *kept)
 {
@@ -222,32 +261,59 @@ static int try_failure(long first, long count, const struct holdings *kept)
 
     check(run_once(), "the next run to succeed");
 
-    struct holdings held = inject_holdings();
+    struct holdings held = holdings_with(kept->threads);
 
-    /* A thread that has been joined is still listed for a moment. */
-    while (held.threads > kept->threads)
-        held = inject_holdings();
+    if (held.descriptors < kept->descriptors) {
+        held = holdings_with(kept->threads - 1);
+        add_monitor(&held);
+    }
     if (memcmp(&held, kept, sizeof(held)) != 0)
-        errx(EXIT_FAILURE, "a failed %s leaks %ld blocks, %ld mapped bytes and %ld descriptors",
+        errx(EXIT_FAILURE,
+             "a failed %s leaks %ld blocks, %ld mapped bytes, %ld descriptors and %ld of the "
+             "adapter's objects",
              call, held.blocks - kept->blocks, held.mapped_bytes - kept->mapped_bytes,
-             held.descriptors - kept->descriptors);
+             held.descriptors - kept->descriptors, held.adapter_objects - kept->adapter_objects);
     return call ? EXIT_SUCCESS : NO_SUCH_CALL;
 }
 
+static int wait_for(pid_t pid)
+{
+    int status = 0;
+
+    check(pid > 0 && waitpid(pid, &status, 0) == pid, "a child process");
+    return status;
+}
+
+/* In a child, since the runs that are compared with it are. */
+static void measure(struct holdings *kept)
+{
+    const pid_t pid = fork();
+
+    if (!pid) {
+        const long threads = inject_holdings().threads;
+
+        check(run_once(), "a run to succeed");
+        *kept = holdings_with(threads + has_monitor());
+        _exit(EXIT_SUCCESS);
+    }
+    check(wait_for(pid) == 0, "a run with no failures to succeed");
+}
+
 /* Gives the number of runs that went wrong. */
-static unsigned sweep(const char *transport, long count, const struct holdings *kept)
+static unsigned sweep(const char *transport, long stride, long count, const struct holdings *kept)
 {
     unsigned faults = 0;
 
-    for (long first = 0;; first++) {
+    for (long first = 0;; first += stride) {
         const pid_t pid = fork();
-        int status = 0;
 
         if (!pid)
             _exit(try_failure(first, count, kept));
-        check(pid > 0 && waitpid(pid, &status, 0) == pid, "a child process");
+
+        const int status = wait_for(pid);
+
         if (WIFEXITED(status) && WEXITSTATUS(status) == NO_SUCH_CALL) {
-            printf("%s: failed each of %ld calls, %ld at a time\n", transport, first, count);
+            printf("%s: failed %ld calls, %ld at a time\n", transport, first / stride, count);
             return faults + !first;
         }
         if (status)
@@ -260,11 +326,14 @@ static unsigned sweep(const char *transport, long count, const struct holdings *
 int main(int argc, char **argv)
 {
     static const char *const transports[] = {"shm", "tcp", "udp", "shm,tcp"};
-    const long threads = inject_holdings().threads;
+    struct holdings *kept =
+        mmap(NULL, sizeof(*kept), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    const long stride = argc == 3 ? strtol(argv[2], NULL, 10) : 1;
     unsigned faults = 0;
 
+    check(kept != MAP_FAILED, "shared memory");
     setlinebuf(stdout);
-    setenv("UCX_NET_DEVICES", "lo", 1);
+    setenv("UCX_NET_DEVICES", getenv("WEFT_SIM") ? "mlx5_0:1" : "lo", 1);
     setenv("UCX_LOG_LEVEL", "fatal", 0);
     for (size_t i = 0; i < sizeof(out); i++)
         out[i] = (char)(i % 251 + 1);
@@ -272,14 +341,10 @@ int main(int argc, char **argv)
         const char *transport = argc > 1 ? argv[1] : transports[i];
 
         setenv("UCX_TLS", transport, 1);
-        check(run_once(), "a run with no failures to succeed");
-
-        struct holdings kept = inject_holdings();
-
-        kept.threads = threads;
+        measure(kept);
         if (argc == 4)
-            return try_failure(strtol(argv[2], NULL, 10), strtol(argv[3], NULL, 10), &kept);
-        faults += sweep(transport, 1, &kept) + sweep(transport, SPELL, &kept);
+            return try_failure(strtol(argv[2], NULL, 10), strtol(argv[3], NULL, 10), kept);
+        faults += sweep(transport, stride, 1, kept) + sweep(transport, stride, SPELL, kept);
     }
     return faults != 0;
 }

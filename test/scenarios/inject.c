@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <sys/mman.h>
 #include <sys/param.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 static _Atomic long calls, first_failure, failures, blocks, mapped_bytes;
@@ -27,7 +28,7 @@ const char *inject_stop(void)
     return culprit;
 }
 
-static bool fails(const char *name, int error)
+bool inject_fails(const char *name, int error)
 {
     const long past = calls++ - first_failure;
 
@@ -50,10 +51,17 @@ static long count_entries(const char *path)
     return count;
 }
 
+#ifndef HAVE_GGA
+long inject_adapter_objects(void)
+{
+    return 0;
+}
+#endif
+
 struct holdings inject_holdings(void)
 {
     return (struct holdings){blocks, mapped_bytes, count_entries("/proc/self/fd"),
-                             count_entries("/proc/self/task")};
+                             count_entries("/proc/self/task"), inject_adapter_objects()};
 }
 
 static long whole_pages(long bytes)
@@ -61,19 +69,8 @@ static long whole_pages(long bytes)
     return roundup(bytes, getpagesize());
 }
 
-/* Both ABIs pass six integers or pointers in registers, so one signature serves every call. */
-#define SIX long a, long b, long c, long d, long e, long f
-#define WRAP(name, error, failure, afterwards)                                                     \
-    long __real_##name(SIX), __wrap_##name(SIX);                                                   \
-    long __wrap_##name(SIX)                                                                        \
-    {                                                                                              \
-        const long result =                                                                        \
-            (error) != 0 && fails(#name, error) ? (failure) : __real_##name(a, b, c, d, e, f);     \
-        afterwards;                                                                                \
-        return result;                                                                             \
-    }
-#define ALLOCATION(name, is_new) WRAP(name, ENOMEM, 0, blocks += result && (is_new))
-#define CALL(name, error) WRAP(name, error, -1, )
+#define ALLOCATION(name, is_new) INJECT(name, ENOMEM, 0, blocks += result && (is_new))
+#define CALL(name, error) INJECT(name, error, -1, )
 
 ALLOCATION(aligned_alloc, true)
 ALLOCATION(calloc, true)
@@ -81,16 +78,29 @@ ALLOCATION(malloc, true)
 ALLOCATION(realloc, !a)
 ALLOCATION(reallocarray, !a)
 ALLOCATION(strndup, true)
-WRAP(free, 0, 0, blocks -= a != 0)
-WRAP(getifaddrs, ENOMEM, -1, blocks += (int)result == 0)
-WRAP(freeifaddrs, 0, 0, blocks -= a != 0)
+INJECT(free, 0, 0, blocks -= a != 0)
+INJECT(fopen, EMFILE, 0, )
+INJECT(getifaddrs, ENOMEM, -1, blocks += (int)result == 0)
+INJECT(freeifaddrs, 0, 0, blocks -= a != 0)
+
+/* libc allocates the line, and the library frees it. With optimisation, getline is the second. */
+#define READS_LINE(name)                                                                           \
+    long __real_##name(INJECT_ARGUMENTS), __wrap_##name(INJECT_ARGUMENTS);                         \
+    long __wrap_##name(INJECT_ARGUMENTS)                                                           \
+    {                                                                                              \
+        blocks += !*(char **)a;                                                                    \
+        return __real_##name(a, b, c, d, e, f);                                                    \
+    }
+
+READS_LINE(getline)
+READS_LINE(__getdelim)
 
 /* The library only ever replaces its own mappings, and with ones of the same size. */
-WRAP(mmap, ENOMEM, -1, mapped_bytes += result == -1 || d & MAP_FIXED ? 0 : whole_pages(b))
-WRAP(mremap, ENOMEM, -1, mapped_bytes -= result == -1 ? 0 : whole_pages(b))
-WRAP(munmap, 0, 0, mapped_bytes -= whole_pages(b))
+INJECT(mmap, ENOMEM, -1, mapped_bytes += result == -1 || d & MAP_FIXED ? 0 : whole_pages(b))
+INJECT(mremap, ENOMEM, -1, mapped_bytes -= result == -1 ? 0 : whole_pages(b))
+INJECT(munmap, 0, 0, mapped_bytes -= whole_pages(b))
 
-WRAP(pthread_create, EAGAIN, EAGAIN, )
+INJECT(pthread_create, EAGAIN, EAGAIN, )
 /* Removing a descriptor, which is operation 2, takes no memory. */
 CALL(epoll_ctl, (int)b == 2 ? 0 : ENOMEM)
 CALL(accept4, EMFILE)
@@ -117,6 +127,7 @@ CALL(process_vm_writev, ENOMEM)
 CALL(recvmsg, ENOMEM)
 CALL(sendmsg, ENOBUFS)
 CALL(setsockopt, ENOBUFS)
+CALL(shutdown, (int)b == SHUT_RD ? ENOBUFS : 0)
 CALL(socket, EMFILE)
 CALL(stat, ENOMEM)
 CALL(syscall, ENOSYS)

@@ -217,14 +217,15 @@ static void start_monitor(void)
 
     const struct range sentinel = {(uintptr_t)cache.sentinel, (uintptr_t)cache.sentinel + page};
 
-    if (cache.fd >= 0 && ioctl(cache.fd, UFFDIO_API, &api) == 0 && subscribe(cache.fd, sentinel) &&
-        start_thread()) {
+    if (cache.fd >= 0 && cache.sentinel != MAP_FAILED && ioctl(cache.fd, UFFDIO_API, &api) == 0 &&
+        subscribe(cache.fd, sentinel) && start_thread()) {
         strcpy(cache.counts.monitor, "userfaultfd");
         return;
     }
     ucs_info("userfaultfd is not available (%m), so every transfer registers its memory anew");
     ucs_close_fd(cache.fd);
-    munmap(cache.sentinel, page);
+    if (cache.sentinel != MAP_FAILED)
+        munmap(cache.sentinel, page);
     cache.fd = -1;
 }
 
