@@ -8,11 +8,12 @@
 
 enum {
     SMALLEST_BUFFER = 4 << 10,
-    HOT_TURNS = 4,     /* a busy link yields to the others at least this often */
-    IDLE_POLLS = 4096, /* after these, system calls are spaced out, which spares shm's latency */
+    HOT_TURNS = 4,   /* a busy link yields to the others at least this often */
+    IDLE_POLLS = 48, /* more than a round trip takes */
+    GAP_STEP = 4,    /* nanoseconds */
 };
 
-#define IDLE_GAP (2 * UCS_MICROSECOND)
+#define LONGEST_GAP (2 * UCS_MICROSECOND)
 #define FIELD(member) UCS_FIELD(struct tcp_iface_record, member, #member, NUMBER)
 
 static const struct ucs_schema schema = {
@@ -106,6 +107,10 @@ static void unpark(struct tcp_iface *iface)
     }
 }
 
+/*
+ * Each system call that finds nothing puts off the next a little more. That spares shm's latency
+ * and a program that polls between small steps of work, and adds at most a few percent to a wait.
+ */
 static bool is_resting(struct tcp_iface *iface)
 {
     if (iface->idle_polls < IDLE_POLLS) {
@@ -117,7 +122,8 @@ static bool is_resting(struct tcp_iface *iface)
 
     if (now < iface->next_look && ucs_list_empty(&iface->due))
         return true;
-    iface->next_look = now + IDLE_GAP;
+    iface->idle_polls = MIN(iface->idle_polls + 1, LONGEST_GAP / GAP_STEP);
+    iface->next_look = now + (uint64_t)iface->idle_polls * GAP_STEP;
     return false;
 }
 
