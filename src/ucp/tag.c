@@ -178,7 +178,7 @@ void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *
 {
     struct ucp_ep *ep = link->owner;
     struct ucp_posted *first =
-        length >= 8 && length <= 16 ? ucp_match_first_posted(&ep->worker->matcher, tag) : NULL;
+        length <= UCS_SHORT_COPY ? ucp_match_first_posted(&ep->worker->matcher, tag) : NULL;
 
     (void)type;
     ucp_ep_count_received(ep, length);

@@ -24,7 +24,8 @@
 #define UCS_SECOND UINT64_C(1000000000)
 
 enum {
-    UCS_CACHE_LINE = 64
+    UCS_CACHE_LINE = 64,
+    UCS_SHORT_COPY = 64,
 };
 
 /* Nanoseconds on the monotonic clock. */
@@ -73,24 +74,30 @@ UCS_INLINE void ucs_copy_over(void *to, const void *from, size_t length)
     memcpy(to, from, length);
 }
 
-/* memcpy that makes no call for the small sizes which set the message rate. */
+/* Copies the first and the last `piece` bytes, which is all if there are up to twice as many. */
+UCS_INLINE void ucs_copy_ends(void *to, const void *from, size_t length, size_t piece)
+{
+    memcpy(to, from, piece);
+    memcpy((char *)to + length - piece, (const char *)from + length - piece, piece);
+}
+
+/* memcpy that makes no call up to UCS_SHORT_COPY, the sizes which set the message rate. */
 UCS_INLINE void ucs_copy(void *to, const void *from, size_t length)
 {
-    char *target = (char *)to;
-    const char *source = (const char *)from;
-
-    if (length - 8 <= 8) {
-        memcpy(target, source, 8);
-        memcpy(target + length - 8, source + length - 8, 8);
-    } else if (length - 16 <= 16) {
-        memcpy(target, source, 16);
-        memcpy(target + length - 16, source + length - 16, 16);
-    } else if (length - 32 <= 32) {
-        memcpy(target, source, 32);
-        memcpy(target + length - 32, source + length - 32, 32);
-    } else if (length != 0) {
-        memcpy(target, source, length);
-    }
+    if (ucs_likely(length - 8 <= 8))
+        ucs_copy_ends(to, from, length, 8);
+    else if (length > UCS_SHORT_COPY)
+        memcpy(to, from, length);
+    else if (length > 32)
+        ucs_copy_ends(to, from, length, 32);
+    else if (length > 16)
+        ucs_copy_ends(to, from, length, 16);
+    else if (length >= 4)
+        ucs_copy_ends(to, from, length, 4);
+    else if (length >= 2)
+        ucs_copy_ends(to, from, length, 2);
+    else if (length)
+        memcpy(to, from, 1);
 }
 
 #endif

@@ -214,10 +214,6 @@ UCS_INLINE void send_in_shuttle(struct shm_link *link, unsigned type, uint64_t w
 static UCS_NOINLINE bool send_slowly(struct shm_link *link, unsigned type, uint64_t word,
                                      const void *data, size_t length)
 {
-    if (link->has_shuttle && length <= SHM_SHUTTLE_MESSAGE) {
-        send_in_shuttle(link, type, word, data, length);
-        return true;
-    }
     if (!has_room(link, length))
         return false;
 
@@ -236,11 +232,12 @@ bool shm_send(struct uct_link *base, unsigned type, uint64_t word, const void *d
 {
     struct shm_link *link = shm_link_of(base);
 
-    if (length - 8 <= 8 && link->has_shuttle) {
+    if (link->has_shuttle && length <= SHM_SHUTTLE_MESSAGE) {
         send_in_shuttle(link, type, word, data, length);
         return true;
     }
-    if (ucs_unlikely(length - 8 > 8 || shm_record_end(link->tail, length, false) > link->limit))
+    if (ucs_unlikely(length > UCS_SHORT_COPY ||
+                     shm_record_end(link->tail, length, false) > link->limit))
         return send_slowly(link, type, word, data, length);
     ucs_copy(record_at(link, link->tail) + 1, data, length);
     commit(link, type, word, length);
@@ -264,7 +261,7 @@ void shm_commit(struct uct_link *base, unsigned type, uint64_t word, size_t leng
     struct shm_link *link = shm_link_of(base);
 
     if (link->assembling)
-        send_slowly(link, type, word, shm_iface_of(base->iface)->bench, length);
+        shm_send(base, type, word, shm_iface_of(base->iface)->bench, length);
     else
         commit(link, type, word, length);
 }
