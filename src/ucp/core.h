@@ -83,7 +83,7 @@ struct ucp_worker {
     bool background;   /* none of the application's code may run */
     bool regions_held; /* we hold the context's regions_lock */
     bool has_chores;   /* one of the lists from `blocked` to `arrivals` may have something */
-    unsigned idle_polls;
+    bool owes_look;    /* at the descriptors, which a wake-up has put off */
     struct ucs_list finished; /* requests whose callbacks are due */
     struct ucp_matcher matcher;
     struct ucs_pool requests; /* each followed by the application's area */

@@ -8,10 +8,8 @@
 enum {
     /* Past this, an application that is away makes its senders wait. */
     BACKLOG_MAX = 16 << 20,
-    /* An idle worker soon looks at its descriptors. */
-    IDLE_POLLS_PER_LOOK = 256,
-    /* Even a worker that is never idle hears new peers. */
-    POLLS_PER_LOOK = 4096,
+    /* How often a worker looks at its descriptors, for new peers and timers. */
+    POLLS_PER_LOOK = 1024,
 };
 
 struct stored_message {
@@ -225,34 +223,41 @@ unsigned ucp_worker_run_callbacks(struct ucp_worker *worker)
     return count;
 }
 
-static UCS_NOINLINE void resume(struct ucp_worker *worker)
+/* A poll that includes the descriptors. After a wake-up, a message that is there comes first. */
+static UCS_NOINLINE unsigned look_round(struct ucp_worker *worker)
 {
-    atomic_store_explicit(&worker->duty.look_round, false, memory_order_relaxed);
+    const bool was_woken = atomic_load_explicit(&worker->duty.sleeping, memory_order_relaxed);
+
     ucp_wakeup_note_poll(worker);
+
+    const unsigned count = was_woken ? poll_once(worker, false, false) : 0;
+
+    worker->owes_look = count;
+    atomic_store_explicit(&worker->duty.look_round, worker->owes_look, memory_order_relaxed);
+    if (count)
+        return count;
     ucp_worker_take_stock(worker);
+    return poll_once(worker, true, false);
+}
+
+UCS_INLINE unsigned progress(struct ucp_worker *worker)
+{
+    const bool looks = ucs_duty_count_poll(&worker->duty) % POLLS_PER_LOOK == 0 ||
+                       atomic_load_explicit(&worker->duty.look_round, memory_order_relaxed);
+    const unsigned count =
+        ucs_unlikely(looks) ? look_round(worker) : poll_once(worker, false, false);
+
+    if (ucs_unlikely(worker->has_chores))
+        return count + ucp_worker_run_callbacks(worker);
+    return ucs_list_empty(&worker->finished) ? count : count + ucp_worker_report_finished(worker);
 }
 
 unsigned ucp_worker_progress(ucp_worker_h worker)
 {
-    unsigned count = 0;
-
     ucp_worker_enter(worker);
-    if (ucs_likely(!worker->polling)) {
-        const bool look = ucs_duty_count_poll(&worker->duty) % POLLS_PER_LOOK == 0 ||
-                          atomic_load_explicit(&worker->duty.look_round, memory_order_relaxed);
 
-        if (ucs_unlikely(look))
-            resume(worker);
-        count = poll_once(worker, look, false);
-        if (ucs_unlikely(worker->has_chores))
-            count += ucp_worker_run_callbacks(worker);
-        else if (!ucs_list_empty(&worker->finished))
-            count += ucp_worker_report_finished(worker);
-        if (count)
-            worker->idle_polls = 0;
-        else if (ucs_unlikely(++worker->idle_polls % IDLE_POLLS_PER_LOOK == 0))
-            atomic_store_explicit(&worker->duty.look_round, true, memory_order_relaxed);
-    }
+    const unsigned count = ucs_likely(!worker->polling) ? progress(worker) : 0;
+
     ucp_worker_leave(worker);
     ucs_idle_note_poll(count);
     return count;

@@ -116,7 +116,7 @@ static bool arm(struct ucp_worker *worker)
     if (worker->signalled && atomic_exchange(&worker->signalled, false) &&
         eventfd_read(worker->signal_fd, &signals) == 0)
         return false;
-    if (worker->polling)
+    if (worker->polling || worker->owes_look)
         return false;
 
     /* A link wakes us for room only if it has just refused something. */

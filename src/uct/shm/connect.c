@@ -132,6 +132,7 @@ static struct shm_link *new_link(struct shm_iface *shm, int segment_fd, size_t r
     link->link.ready = true;
     ucs_list_append(&shm->hot, &link->list);
     shm->links++;
+    shm->is_calm = false;
     shm->iface.active = true;
     return link;
 }

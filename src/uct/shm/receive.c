@@ -17,7 +17,7 @@ void shm_warm(struct shm_link *link)
 {
     struct shm_iface *shm = shm_iface_of(link->link.iface);
 
-    link->drowsy = false;
+    link->drowsy = shm->is_calm = false;
     if (!ucs_list_empty(&link->list) || link->failed)
         return;
     ucs_list_append(&shm->hot, &link->list);
@@ -302,26 +302,22 @@ static UCS_NOINLINE void disarm(struct shm_iface *shm)
     }
 }
 
-unsigned shm_poll(struct uct_iface *iface)
+static UCS_NOINLINE unsigned poll_thoroughly(struct shm_iface *shm)
 {
-    struct shm_iface *shm = shm_iface_of(iface);
-    const struct uct_host *host = iface->host;
+    const struct uct_host *host = shm->iface.host;
     unsigned count = 0;
 
     if (ucs_unlikely(shm->armed) && !host->wake_types)
         disarm(shm);
-    if (ucs_unlikely(++shm->polls % POLLS_PER_LOOK == 0) && shm->links > MANY_LINKS)
+    shm->is_calm = !shm->armed && shm->links <= MANY_LINKS;
+    if (ucs_unlikely(shm->polls % POLLS_PER_LOOK == 0) && shm->links > MANY_LINKS)
         count += look_after_many(shm);
     ucs_list_for_each (node, &shm->hot) {
         struct shm_link *link = ucs_container_of(node, struct shm_link, list);
 
         if (ucs_unlikely(link->gathering))
             shm_stop_gathering(link);
-        if (link->was_empty && !host->paused && receive_shuttle(link, host)) {
-            link->was_empty = false;
-            link->has_received = true;
-            count++;
-        } else if (!may_have_message(link))
+        if (!may_have_message(link))
             link->was_empty = true;
         else if (!host->paused)
             count += receive(link, host);
@@ -330,8 +326,35 @@ unsigned shm_poll(struct uct_iface *iface)
             count += shm_copy_progress(link);
         if (ucs_unlikely(link->hung_up) && !link->failed)
             count += report_hang_up(link);
+        shm->is_calm &= link->was_empty && link->posted == link->completed && !link->hung_up;
     }
     return count;
+}
+
+static UCS_NOINLINE unsigned receive_answer(struct shm_link *link)
+{
+    link->was_empty = shm_iface_of(link->link.iface)->is_calm = false;
+    link->has_received = true;
+    return receive_shuttle(link, link->link.iface->host);
+}
+
+/* Most polls find nothing, so those make no call and save no register. */
+unsigned shm_poll(struct uct_iface *iface)
+{
+    struct shm_iface *shm = shm_iface_of(iface);
+
+    shm->polls++;
+    if (!shm->is_calm || ucs_unlikely(iface->host->paused))
+        return poll_thoroughly(shm);
+    for (struct ucs_list *node = shm->hot.next; node != &shm->hot; node = node->next) {
+        struct shm_link *link = ucs_container_of(node, struct shm_link, list);
+
+        if (shuttle_is_next(link, header_of(&link->segment->shuttle)))
+            return receive_answer(link);
+        if (is_next(link, header_of(record_at(link, link->head))) || shm_peer_has_jobs(link))
+            return poll_thoroughly(shm);
+    }
+    return 0;
 }
 
 bool shm_arm(struct uct_iface *iface)
@@ -342,6 +365,7 @@ bool shm_arm(struct uct_iface *iface)
     bool changed = false;
 
     shm->armed = true;
+    shm->is_calm = false;
     ucs_list_for_each (node, &shm->hot) {
         struct shm_link *link = ucs_container_of(node, struct shm_link, list);
 

@@ -31,6 +31,7 @@ struct shm_iface {
     struct ucs_list hot; /* links that are polled; the others' peers ring the socket */
     unsigned links, cold_links, polls;
     bool armed, is_short; /* of descriptors or memory */
+    bool is_calm;         /* the last poll left nothing to do but wait for the peers */
     uint64_t next_sweep, next_look;
     void *bench;                      /* where a long message is put together */
     struct ucs_list callers;          /* connections whose request has yet to be read */
