@@ -142,21 +142,32 @@ protected:
                 hear(other);
             };
         };
-        ScopedEnv env("UCX_TLS=udp " + settings);
+        ScopedEnv env(settings);
         two_hosts({FIRST_ADDRESS, host(false)}, {SECOND_ADDRESS, host(true)});
     }
 };
 
 TEST_F(UdpNetwork, PeerThatComputesPastTheTimeoutIsNotDead)
 {
-    outlast_computing(2, "WEFT_PEER_TIMEOUT=1s");
+    outlast_computing(2, "UCX_TLS=udp WEFT_PEER_TIMEOUT=1s");
 }
 
-using LongUdpNetwork = UdpNetwork;
+struct LongUdpNetwork : UdpNetwork, testing::WithParamInterface<Transport> {
+    static std::vector<Transport> rows()
+    {
+        std::vector<Transport> datagrams;
+        for (const Transport &row : transports())
+            if (strcmp(row.name, "udp") == 0 || strcmp(row.name, "ud_verbs") == 0)
+                datagrams.push_back(row);
+        return datagrams;
+    }
+};
+INSTANTIATE_TEST_SUITE_P(, LongUdpNetwork, testing::ValuesIn(LongUdpNetwork::rows()),
+                         transport_name);
 
-TEST_F(LongUdpNetwork, PeerThatComputesForAMinuteIsNotDead)
+TEST_P(LongUdpNetwork, PeerThatComputesForAMinuteIsNotDead)
 {
-    outlast_computing(60, "");
+    outlast_computing(60, GetParam().settings);
 }
 
 } // namespace
