@@ -65,7 +65,8 @@ chmod +x "$scratch/initramfs/init"
     printf '%q ' exec "$here/guest.sh" "$tree" "$@"
 } >"$scratch/shared/start"
 
-timeout --foreground "${SOFTROCE_TIMEOUT:-3600}" qemu-system-x86_64 -accel tcg -cpu max -smp 2 -m 3G \
+# One processor: with two, programs that poll wait for whichever the host has just descheduled.
+timeout --foreground "${SOFTROCE_TIMEOUT:-3600}" qemu-system-x86_64 -accel tcg -cpu max -m 3G \
     -nic none -no-reboot -nodefaults -display none -serial stdio \
     -kernel "$tree/boot/vmlinuz-$version" -initrd "$scratch/initrd" \
     -append 'console=ttyS0 quiet loglevel=2 panic=-1 mitigations=off' \
