@@ -40,6 +40,4 @@ ulimit -l unlimited -n 8192
     exec "${@:2}"
 )
 echo $? >/run/shared/status
-sync
-echo o >/proc/sysrq-trigger
-sleep 60
+busybox poweroff -f
