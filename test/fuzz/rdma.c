@@ -239,45 +239,49 @@ static void add_lost_work(void)
     add_greeting(IB_GOODBYE, 0, 0, 0);
 }
 
-/* Two PSNs arrived: a whole message, and then a part of one or another whole. */
-static void add_resume(unsigned messages)
+static void add_resume(uint32_t psns, uint32_t messages)
 {
-    add(UCP_MSG_RESUME, 1, 1, &(struct uct_receipt){0, 2, messages}, sizeof(struct uct_receipt));
+    add(UCP_MSG_RESUME, 1, 1, &(struct uct_receipt){0, psns, messages}, sizeof(struct uct_receipt));
     add(COMPLETE, 1, 100, NULL, 0);
     add(WAIT, 0, 0, NULL, 0);
 }
 
-static void add_following(void)
+static void add_following(uint32_t psns)
 {
     add_greeting(IB_REQUEST, 0, UCP_LINK_MESSAGES, PEER);
     add_greeting(IB_READY, 0, 0, PEER);
     add_address(UCP_MSG_INTRO, PEER);
     add_lost_work();
     add_greeting(IB_REQUEST, 1, UCP_LINK_RESCUE, PEER);
-    add_resume(1);
+    add_resume(psns, 1);
 }
 
-static void add_leading(void)
+static void add_leading(uint32_t psns)
 {
     add_address(CONNECT, 3 * PEER);
     add(READ_STREAM, 0, 8, NULL, 0);
     add_greeting(IB_REPLY, 0, 0, 3 * PEER);
     add_lost_work();
     add_greeting(IB_REPLY, 1, 0, 3 * PEER);
-    add_resume(2);
+    add_resume(psns, 2);
 }
 
 size_t fuzz_seed(unsigned index, uint8_t seed[FUZZ_SEED_MAX])
 {
-    static void (*const parts[])(void) = {add_following, add_leading};
+    const bool lies = index >= 2;
 
-    if (index == ucs_count_of(parts))
+    if (index == 4)
         return 0;
     end = seed;
-    parts[index]();
+    (index % 2 ? add_leading : add_following)(lies ? 1000 : 2);
 
     const struct ucp_ep_record counters = run(seed, (size_t)(end - seed));
 
-    fuzz_check(counters.failovers == 1 && counters.replayed, "a seed that fails over");
+    if (lies)
+        fuzz_check(!counters.failovers && !counters.replayed &&
+                       strstr(counters.last_error, "cannot be true"),
+                   "a lie to be refused");
+    else
+        fuzz_check(counters.failovers == 1 && counters.replayed, "a seed that fails over");
     return (size_t)(end - seed);
 }

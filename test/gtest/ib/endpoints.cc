@@ -274,6 +274,44 @@ TEST_F(Failover, SurvivesAFaultWhileBothSidesDial)
     }
 }
 
+TEST_F(Failover, KeepsOrderWhenOnlyTheLinkThatWasGivenUpFails)
+{
+    start("UCX_NET_DEVICES=mlx5_0:1 UCX_TLS=rc_mlx5");
+    create_endpoints();
+    const Bytes first = pattern(8, 1), second = pattern(8, 2);
+    weft_sim("pause");
+    tag_send(*a->ep, first, 1), tag_send(*b->ep, first, 1);
+    const uint32_t old = b->qp_num();
+    weft_sim("drop qp=%u", old);
+    weft_sim("resume");
+    progress_until([&] { return b->qp_num() != old; }, "the move");
+    const Op &sent = tag_send(*b->ep, second, 1);
+    for (const Bytes &message : {first, second}) {
+        Bytes got = blank(8);
+        ASSERT_OK(tag_recv(a->node, got, 1).wait());
+        EXPECT_TRUE(same(message, got));
+    }
+    EXPECT_OK(sent.wait());
+}
+
+// Only the peer's worker can say that this one failed, so the flush must have asked it.
+TEST_F(Failover, FlushAnswersForAReplayedPut)
+{
+    start("UCX_NET_DEVICES=mlx5_0:1 UCX_TLS=rc_mlx5");
+    Bytes memory = blank(8), out = pattern(8, 1);
+    auto region = std::make_unique<Region>(b->node, memory.data(), memory.size());
+    const Remote remote(*a->ep, region->describe());
+    ASSERT_OK(flush(*a->ep).wait());
+    weft_sim("pause");
+    weft_sim("fail qp=%u", a->qp_num());
+    put(*a->ep, out, remote.base, remote.key);
+    region.reset();
+    const Op &flushed = flush(*a->ep);
+    weft_sim("resume");
+    stderr_of([&] { EXPECT_NE(UCS_OK, flushed.wait()); });
+    EXPECT_TRUE(same(blank(8), memory));
+}
+
 TEST_F(Failover, GoesToTcpAndComesBack)
 {
     start("UCX_NET_DEVICES=mlx5_0:1,lo UCX_TLS=rc_mlx5,tcp");

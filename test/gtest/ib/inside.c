@@ -65,7 +65,7 @@ struct endpoint_view view_endpoint(const struct ucp_ep *ep)
                                  .rail_failures = ep->record->rail_failures};
 
     for (unsigned i = 0; i < UCP_BULK_LINKS; i++)
-        if (ep->work->bulk[i] && ep->work->bulk[i]->ready && ep->work->bulk[i]->status == UCS_OK)
+        if (ep->work->bulk[i] && ib_link_of(ep->work->bulk[i])->phase == IB_OPEN)
             view.rail = ep->work->bulk[i];
     return view;
 }

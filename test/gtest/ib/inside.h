@@ -29,7 +29,7 @@ void set_first_psn(struct uct_iface *iface, uint32_t psn);
 void send_nonsense(struct uct_link *link, uint32_t length, uint32_t noise);
 
 struct endpoint_view {
-    struct uct_link *link, *rail; /* the second is NULL unless it is ready */
+    struct uct_link *link, *rail; /* the second is NULL unless it takes work */
     const char *transport;
     bool settled; /* it has one link for messages, and that is sound */
     uint64_t failovers, failbacks, replayed, rail_failures;

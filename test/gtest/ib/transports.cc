@@ -4,14 +4,20 @@
 #include "uct/host.h"
 
 #include <fcntl.h>
+#include <filesystem>
+#include <fstream>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <memory>
+#include <poll.h>
 #include <random>
 #include <set>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
+#include <thread>
 
 namespace
 {
@@ -387,6 +393,31 @@ TEST(Errors, NonsenseFailsOnlyItsOwnLink)
     }
 }
 
+// More than one poll reads, and with the host paused, more than it may deliver.
+TEST(Errors, ComeAfterEveryMessageThatArrived)
+{
+    for (const char *transport : RC) {
+        for (bool paused : {false, true}) {
+            Pair pair(transport);
+            warm_up(pair);
+            size_t sent = 0;
+            while (pair.near->try_send(numbered(sent, 8)))
+                sent++;
+            pair.a->arm();
+            weft_sim("sync");
+            pair.a->iface->transport->halt(pair.far->link);
+            weft_sim("sync");
+            pair.b->paused = paused;
+            for (int i = 0; i < 20 && pair.far->failure == UCS_OK; i++)
+                pair.b->arm(), pair.b->progress();
+            pair.b->paused = false;
+            run_until([&] { return pair.far->failure != UCS_OK; }, "the failure");
+            EXPECT_GT(sent, 64U);
+            EXPECT_EQ(sent, pair.far->inbox.size()) << transport;
+        }
+    }
+}
+
 TEST(Errors, LostGreetingsAreRepeated)
 {
     for (const char *transport : {"rc_mlx5", "dc_mlx5"}) {
@@ -653,6 +684,39 @@ TEST_F(Cache, ServesABufferUntilItsPagesChange)
         EXPECT_EQ(1, transfer(pair, buffer)) << "change " << &change - changes;
     }
     munmap(buffer, SIZE);
+}
+
+// The kernel frees an address before it reports that. Here the report is held up by a tracer.
+TEST_F(Cache, IsNotUsedWhileAnUnmappingIsUnread)
+{
+    Child child([](const Channel &parent) {
+        Pair pair("rc_mlx5");
+        uint8_t *buffer = map();
+        EXPECT_EQ(1, transfer(pair, buffer) + transfer(pair, buffer));
+        parent.tell();
+        parent.listen();
+        std::thread unmapper([=] { munmap(buffer, SIZE); });
+        spin_until([=] { return msync(buffer, SIZE, MS_ASYNC) != 0; }, "the unmapping");
+        EXPECT_EQ(1, transfer(pair, map(buffer)));
+        parent.tell();
+        unmapper.join();
+    });
+    child.listen();
+    pid_t monitor = 0;
+    for (const auto &task :
+         std::filesystem::directory_iterator("/proc/" + std::to_string(child.pid) + "/task"))
+        if (std::string name; std::ifstream(task.path() / "comm") >> name && name == "weft-unmaps")
+            monitor = std::stoi(task.path().filename());
+    ASSERT_NE(0, monitor);
+    if (ptrace(PTRACE_SEIZE, monitor, nullptr, nullptr) != 0)
+        GTEST_SKIP() << "ptrace is not allowed here";
+    ptrace(PTRACE_INTERRUPT, monitor, nullptr, nullptr);
+    EXPECT_EQ(monitor, waitpid(monitor, nullptr, __WALL));
+    child.tell();
+    pollfd done = {child.fd, POLLIN, 0};
+    EXPECT_EQ(1, poll(&done, 1, DEADLINE_SECONDS * 1000));
+    ptrace(PTRACE_DETACH, monitor, nullptr, nullptr);
+    EXPECT_TRUE(child.succeeded());
 }
 
 TEST_F(Cache, SeesTheHeapShrink)
