@@ -16,6 +16,11 @@ std::string shell(const std::string &commands)
     return output;
 }
 
+std::string published_counters()
+{
+    return shell("\"${WEFT:-bin/weft}\" vfs dump " + std::to_string(getpid()));
+}
+
 // A user who is not root becomes root in a user namespace first.
 static bool leave_network()
 {

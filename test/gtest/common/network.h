@@ -24,3 +24,5 @@ constexpr const char *SECOND_ADDRESS = "ip address add 10.0.0.2/24 dev wire";
 
 // Returns what they print. Throws unless every command succeeds.
 std::string shell(const std::string &commands);
+// What `weft vfs dump` shows of this process.
+std::string published_counters();

@@ -1,4 +1,5 @@
 // UCP over RDMA: failover, rails, threads and limits. The fabric has two adapters.
+#include "common/network.h"
 #include "ib/inside.h"
 #include "sim/control.h"
 #include "ucp/fixture.h"
@@ -312,6 +313,15 @@ TEST_F(Failover, FlushAnswersForAReplayedPut)
     EXPECT_TRUE(same(blank(8), memory));
 }
 
+TEST_F(Failover, ShowsInTheVfs)
+{
+    start("UCX_NET_DEVICES=mlx5_0:1 UCX_TLS=rc_mlx5");
+    EXPECT_EQ(std::string::npos, published_counters().find("failovers: 1"));
+    weft_sim("fail qp=%u", a->qp_num());
+    work();
+    EXPECT_NE(std::string::npos, published_counters().find("failovers: 1"));
+}
+
 TEST_F(Failover, GoesToTcpAndComesBack)
 {
     start("UCX_NET_DEVICES=mlx5_0:1,lo UCX_TLS=rc_mlx5,tcp");
@@ -526,6 +536,7 @@ TEST(Footprint, UnusedEndpointToAPeerWithEveryTransportCostsUnder512Bytes)
     params.address = reinterpret_cast<ucp_address_t *>(address.data());
     const auto held = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
     const size_t descriptors = open_descriptors(), before = held();
+    const int64_t qps = weft_sim("count of=qps");
     for (size_t i = 1; i <= count; i++) {
         ucp_ep_h ep;
         set_address_uid(address.data(), i);
@@ -537,6 +548,7 @@ TEST(Footprint, UnusedEndpointToAPeerWithEveryTransportCostsUnder512Bytes)
     EXPECT_GT(address.size(), 170U);
     EXPECT_LT(each, 512U);
     EXPECT_EQ(descriptors, open_descriptors());
+    EXPECT_EQ(qps, weft_sim("count of=qps"));
 }
 
 // All share one context, and so one set of doorbell registers.

@@ -1,4 +1,5 @@
 // Hosts that confine a process: containers, system call filters and limits.
+#include "common/network.h"
 #include "scenarios/scenario.h"
 
 #include <arpa/inet.h>
@@ -97,6 +98,7 @@ TEST(Sandbox, CopiesForbiddenFromTheStart)
         swap_messages(node, ep, 64 * MiB);
         work_with(other, node, ep);
         EXPECT_TRUE(has_text(info_of(ep), "copy: off: Operation not permitted")) << info_of(ep);
+        EXPECT_TRUE(has_text(published_counters(), "off: Operation not permitted"));
         barrier(other);
     };
     two_processes(side, side);
@@ -408,34 +410,66 @@ TEST_P(Descriptors, ShortageLosesNothingAndDoesNotSpin)
     }
 }
 
+// Gives the socket address of a listener on loopback that accepts everybody.
+Bytes listen_on(Node &node)
+{
+    sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
+    ucp_listener_params_t params = {};
+    params.field_mask =
+        UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER;
+    params.sockaddr = {reinterpret_cast<sockaddr *>(&address), sizeof(address)};
+    params.accept_handler.cb = [](ucp_ep_h, void *) {};
+    ucp_listener_h listener;
+    ucp_listener_attr_t bound = {UCP_LISTENER_ATTR_FIELD_SOCKADDR, {}};
+    require_ok(ucp_listener_create(node.worker, &params, &listener), "a listener");
+    require_ok(ucp_listener_query(listener, &bound), "its address");
+    const auto *bytes = reinterpret_cast<uint8_t *>(&bound.sockaddr);
+    return {bytes, bytes + sizeof(address)};
+}
+
+ucp_ep_params_t client_of(const Bytes &address)
+{
+    ucp_ep_params_t params = {};
+    params.field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
+    params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
+    params.sockaddr = {reinterpret_cast<const sockaddr *>(address.data()), sizeof(sockaddr_in)};
+    return params;
+}
+
+TEST(Defaults, ClientThatHandlesErrorsGetsShm)
+{
+    Side server = [](const Channel &other) {
+        Node node;
+        other.tell(listen_on(node));
+        recv_pattern(node, MiB, 1);
+        barrier(other);
+    };
+    Side client = [](const Channel &other) {
+        const Bytes address = other.listen();
+        Node node;
+        Endpoint &ep = node.try_connect(client_of(address), HANDLED);
+        send_pattern(ep, MiB, 1);
+        EXPECT_EQ(std::vector<std::string>{"shm"}, ep.transports());
+        barrier(other);
+    };
+    two_processes(server, client);
+}
+
 TEST(Limit, ListenerOutlastsMoreSilentClientsThanDescriptors)
 {
     Side server = [](const Channel &other) {
         Node node;
-        sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}, {}};
-        ucp_listener_params_t params = {};
-        params.field_mask =
-            UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER;
-        params.sockaddr = {reinterpret_cast<sockaddr *>(&address), sizeof(address)};
-        params.accept_handler.cb = [](ucp_ep_h, void *) {};
-        ucp_listener_h listener;
-        ucp_listener_attr_t bound = {UCP_LISTENER_ATTR_FIELD_SOCKADDR, {}};
-        require_ok(ucp_listener_create(node.worker, &params, &listener), "a listener");
-        require_ok(ucp_listener_query(listener, &bound), "its address");
-        const auto *bytes = reinterpret_cast<uint8_t *>(&bound.sockaddr);
+        const Bytes address = listen_on(node);
         stderr_of([&] {
             Shortage shortage(40);
-            other.tell(Bytes(bytes, bytes + sizeof(address)));
+            other.tell(address);
             recv_pattern(node, 8, 1);
         });
         barrier(other);
     };
     Side clients = [](const Channel &other) {
         const Bytes address = other.listen();
-        ucp_ep_params_t params = {};
-        params.field_mask = UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_FLAGS;
-        params.flags = UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
-        params.sockaddr = {reinterpret_cast<const sockaddr *>(address.data()), sizeof(sockaddr_in)};
+        const ucp_ep_params_t params = client_of(address);
         for (int i = 0; i < 64; i++)
             ASSERT_EQ(0, connect(socket(AF_INET, SOCK_STREAM, 0), params.sockaddr.addr,
                                  params.sockaddr.addrlen));

@@ -198,9 +198,15 @@ protected:
     {
         Node *nodes[] = {sender, receiver};
         ucp_ep_h eps[] = {*ep, back()};
+        const Bytes addresses[] = {receiver->address(), sender->address()};
         std::atomic<unsigned> busy{2};
         in_threads(2, [&](unsigned side) {
             for (unsigned round = 0; round < rounds; round++) {
+                if (round % 200 == 100) {
+                    ucp_ep_h brief = nodes[side]->connect(addresses[side]);
+                    converse(*nodes[side], brief, 2 + side, 2 + !side, 8, 1, SLEEP);
+                    complete(*nodes[side], ucp_ep_close_nbx(brief, &PLAIN), SLEEP);
+                }
                 // Now and then, large messages or enough small ones to fill the queues.
                 bool flood = round % 500 == 250;
                 size_t size = flood ? 3000 : round % 50 < 5 ? TYPICAL_SIZES[round % 5] : 8;
