@@ -349,6 +349,12 @@ static unsigned help(struct shm_link *link)
     for (unsigned i = 0; i < count; i++)
         atomic_store_explicit(&origin->jobs[(first + i) % SHM_JOBS].states[half],
                               i < run ? SHM_JOB_DONE : SHM_JOB_RETURNED, memory_order_release);
+    if (link->peer_may_sleep) {
+        /* Pairs with the fence in shm_arm. */
+        atomic_thread_fence(memory_order_seq_cst);
+        if (atomic_load_explicit(&origin->wake_types, memory_order_relaxed))
+            shm_ring_socket(link, &origin->wake_types);
+    }
     return 1;
 }
 
@@ -366,6 +372,20 @@ unsigned shm_copy_progress(struct shm_link *link)
     else
         return shm_fail(link, UCS_ERR_IO_ERROR, "it corrupted the list of copies");
     return count + complete_jobs(link);
+}
+
+bool shm_copy_awaits_peer(const struct shm_link *link)
+{
+    const unsigned oldest = link->completed % SHM_JOBS;
+    bool awaits = false;
+
+    for (unsigned half = 0; half < 2; half++) {
+        if (link->ours->claimed[half] != link->posted)
+            return false;
+        awaits |= link->jobs[oldest].statuses[half] == UCS_INPROGRESS &&
+                  link->ours->jobs[oldest].states[half] == SHM_JOB_OPEN;
+    }
+    return awaits;
 }
 
 /* Takes the halves that are open, and waits for those that the target is copying. */

@@ -380,7 +380,10 @@ bool shm_arm(struct uct_iface *iface)
         }
         if (link->their_tray_start != UINT64_MAX && !tray_is_open(link) && !host->paused)
             return false;
-        if (link->posted != link->completed || (has_message(link) ? !host->paused : link->hung_up))
+        if (link->posted != link->completed &&
+            !(host->may_sleep && types && shm_copy_awaits_peer(link)))
+            return false;
+        if (has_message(link) ? !host->paused : link->hung_up)
             return false;
     }
     if (changed && !host->may_sleep)

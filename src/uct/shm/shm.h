@@ -138,6 +138,8 @@ void shm_copy_init(struct shm_link *link);
 bool shm_rma(struct uct_link *link, const struct uct_rma *rma);
 /* Does some of our jobs or the peer's, and completes those of ours that are done. */
 unsigned shm_copy_progress(struct shm_link *link);
+/* Whether our unfinished jobs wait only for the peer, which rings when it has copied. */
+bool shm_copy_awaits_peer(const struct shm_link *link);
 void shm_copy_abort(struct shm_link *link, ucs_status_t status);
 
 static inline bool shm_peer_has_jobs(const struct shm_link *link)

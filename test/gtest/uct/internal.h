@@ -1,4 +1,4 @@
-// The library's own headers, as C++ can read them. Tests touch none of the atomic fields.
+// The library's own headers, as C++ can read them. Tests use atomic fields in one thread.
 #pragma once
 
 #include <cstdio>
@@ -9,13 +9,18 @@
 
 #undef _Atomic
 #define _Atomic
+#define _Alignas alignas
+#define atomic_load_explicit(object, order) (*(object))
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
 extern "C" {
 #include "ucs/log.h"
 #include "ucs/pool.h"
 #include "uct/devices.h"
+#include "uct/shm/shm.h"
 #include "uct/tcp/tcp.h"
 }
 #pragma GCC diagnostic pop
+#undef atomic_load_explicit
+#undef _Alignas
 #undef _Atomic

@@ -1,6 +1,7 @@
 // What is particular to shm: its three ways of writing must look like one ordered stream.
 #include "uct/host.h"
 
+#include <poll.h>
 #include <random>
 
 namespace
@@ -94,6 +95,44 @@ TEST_F(Shm, DoesNotMistakeOldPayloadForAMessage)
             position += 64;
         }
     }
+}
+
+TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
+{
+    Host a, b;
+    End &near = a.connect(b.address());
+    b.next_accepted();
+    if (!near.link->rma)
+        GTEST_SKIP() << "cross-process copy is off";
+    uct_domain *domain = b.iface->device->domain;
+    Bytes source = pattern(MiB, 1), copy(MiB);
+    uct_memory memory = {};
+    ASSERT_EQ(UCS_OK, domain->reg(domain, source.data(), MiB, UCT_REMOTE_READ, &memory));
+    Completion &done = a.completion();
+    uct_rma get = {};
+    get.opcode = UCT_GET;
+    get.buffer = copy.data();
+    get.length = MiB;
+    get.remote_address = uintptr_t(source.data());
+    get.key = memory.key;
+    get.completion = &done;
+    ASSERT_TRUE(near.link->transport->rma(near.link, &get));
+    EXPECT_FALSE(a.arm());
+
+    // As if the peer had claimed both halves and then lost its core.
+    uint32_t *claimed = shm_link_of(near.link)->ours->claimed;
+    claimed[0] = claimed[1] = 1;
+    EXPECT_TRUE(a.arm());
+    pollfd events = {a.poller->fd, POLLIN, 0};
+    EXPECT_EQ(0, poll(&events, 1, 0));
+
+    claimed[0] = claimed[1] = 0;
+    b.wake_types = 0;
+    b.progress();
+    EXPECT_EQ(1, poll(&events, 1, 0));
+    run_until([&] { return done.calls != 0; }, "the get");
+    EXPECT_TRUE(same(source, copy));
+    domain->dereg(domain, &memory);
 }
 
 } // namespace
