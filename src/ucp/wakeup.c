@@ -147,14 +147,16 @@ ucs_status_t ucp_worker_arm(ucp_worker_h worker)
 
 ucs_status_t ucp_worker_wait(ucp_worker_h worker)
 {
-    const ucs_status_t status = ucp_worker_arm(worker);
+    ucs_status_t status = ucp_worker_arm(worker);
 
     if (status != UCS_OK)
         return status == UCS_ERR_BUSY ? UCS_OK : status;
-    while (poll(&(struct pollfd){worker->event_fd, POLLIN, 0}, 1, -1) < 0)
+    worker->duty.waiting = true;
+    while (status == UCS_OK && poll(&(struct pollfd){worker->event_fd, POLLIN, 0}, 1, -1) < 0)
         if (errno != EINTR)
-            return UCS_ERR_IO_ERROR;
-    return UCS_OK;
+            status = UCS_ERR_IO_ERROR;
+    worker->duty.waiting = false;
+    return status;
 }
 
 /* Only a hint, and callers loop on the memory themselves. */

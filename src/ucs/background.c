@@ -113,6 +113,12 @@ static void on_tick(struct ucs_watch *watch, uint32_t events)
     const uint32_t polls = duty->polls;
 
     (void)events;
+    /* Between the events of a busy spell, taking over would only have both threads woken. */
+    if (duty->waiting && !is_urgent(duty) &&
+        (polls != duty->polls_seen || duty->period < LONGEST_PERIOD)) {
+        duty->polls_seen = polls;
+        return stand_back(duty, LONGEST_PERIOD);
+    }
     if (polls == duty->polls_seen)
         return take_over(duty);
     duty->polls_seen = polls;

@@ -17,6 +17,7 @@ struct ucs_duty {
     _Atomic bool urgent;       /* output is held until the next poll */
     _Atomic bool alert;        /* the thread is looking often */
     _Atomic bool sleeping;     /* the application waits on the same descriptor */
+    _Atomic bool waiting;      /* and does so in our own call, so it is sure to wake */
 
     /* Both run with the lock held. `serve` returns whether the descriptor can now be waited on. */
     bool (*serve)(struct ucs_duty *duty);
