@@ -19,5 +19,6 @@ compress=false
 [[ $2 != sql ]] || compress=true
 echo "| Case | Netty | Weft | Gain: median (range) |"
 submit "${on_class_path[@]}" -c spark.serializer=org.apache.spark.serializer.KryoSerializer \
-    -c spark.shuffle.compress=$compress -c spark.locality.wait=0 "${@:4}" \
+    -c spark.shuffle.compress=$compress -c spark.locality.wait=0 \
+    -c spark.sql.classic.shuffleDependency.fileCleanup.enabled=true "${@:4}" \
     --class org.weft.test.Benchmark "$top_builddir/contrib/spark/spark-tests.jar" "$2" "${3:-5}"

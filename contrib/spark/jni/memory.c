@@ -3,10 +3,17 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+enum {
+    FAULT_AROUND = 64 << 10, /* the kernel's default */
+    CACHE_LINE = 64,
+};
 
 static size_t page_offset(uint64_t position)
 {
@@ -36,16 +43,35 @@ jobject NATIVE(allocate)(JNIEnv *env, jclass class, jint length)
     return wrap(env, mapping, 0, length);
 }
 
+static bool is_in_memory(char *mapping, size_t length)
+{
+    const size_t pages = (length - 1) / (size_t)getpagesize() + 1;
+    unsigned char *present = malloc(pages);
+    const bool all =
+        present && mincore(mapping, length, present) == 0 && !memchr(present, 0, pages);
+
+    free(present);
+    return all;
+}
+
 /*
  * Reading the pages now keeps the disk's delays off the worker's thread, and turns its errors into
- * ours instead of SIGBUS. Kernels before 5.14 do not know how, and read on first use.
+ * ours instead of SIGBUS. Kernels before 5.14 do not know how, and read on first use. A fault maps
+ * the cached pages around it too, so asking for one in each group takes half the time.
  */
+static bool populate(char *mapping, size_t length)
+{
+    for (size_t offset = 0; offset < length; offset += FAULT_AROUND)
+        if (madvise(mapping + offset, 1, MADV_POPULATE_READ) != 0)
+            return errno == EINVAL;
+    return is_in_memory(mapping, length) || madvise(mapping, length, MADV_POPULATE_READ) == 0;
+}
+
 static char *map_and_read(int fd, off_t start, size_t length)
 {
     char *mapping = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, start);
 
-    if (mapping == MAP_FAILED || madvise(mapping, length, MADV_POPULATE_READ) == 0 ||
-        errno == EINVAL)
+    if (mapping == MAP_FAILED || populate(mapping, length))
         return mapping;
     munmap(mapping, length);
     errno = EIO;
@@ -74,6 +100,14 @@ jobject NATIVE(map)(JNIEnv *env, jclass class, jbyteArray name, jlong offset, ji
         close(fd);
     (*env)->ReleaseByteArrayElements(env, name, path, JNI_ABORT);
     return buffer;
+}
+
+void NATIVE(prefetch)(JNIEnv *env, jclass class, jobject buffer, jint start, jint end)
+{
+    const char *bytes = (*env)->GetDirectBufferAddress(env, buffer);
+
+    for (jlong offset = start; offset < end; offset += CACHE_LINE)
+        __builtin_prefetch(bytes + offset, 0, 2);
 }
 
 void NATIVE(forget)(JNIEnv *env, jclass class, jobject buffer)

@@ -295,6 +295,23 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
         fails(IOException.class, "released", stream::readAllBytes);
     }
 
+    void testBlockReadsTheSameInAnySteps() throws Exception {
+        byte[] expected = Arrays.copyOf(BYTES, 100_003), read = new byte[expected.length];
+        BufferPool.Lease lease = pool.lease(expected.length);
+        lease.buffer().put(0, expected);
+        ManagedBuffer block = new BlockBuffer(lease);
+        InputStream stream = block.createInputStream();
+        Random random = new Random(1);
+        for (int done = 0; done < read.length;) {
+            read[done++] = (byte)stream.read();
+            done += stream.read(read, done, Math.min(random.nextInt(9000), read.length - done));
+        }
+        check(Arrays.equals(expected, read), "the bytes differ");
+        same(-1, stream.read());
+        same(-1, stream.read(read));
+        block.release();
+    }
+
     void testObstaclesAreNamed() {
         String version = org.apache.spark.package$.MODULE$.SPARK_VERSION();
         check(OnDriver.findObstacle(new SparkConf(false), version).isEmpty(),

@@ -11,10 +11,13 @@ import java.nio.channels.FileChannel;
 import java.nio.file.Path;
 import java.security.MessageDigest;
 import java.util.ArrayDeque;
+import java.util.ArrayList;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.UUID;
 import java.util.concurrent.Executor;
+import java.util.concurrent.RejectedExecutionException;
 import org.weft.spark.BufferPool.Lease;
 import org.weft.ucp.Endpoint;
 import org.weft.ucp.Memory;
@@ -32,6 +35,8 @@ final class BlockServer {
 
     /** What one reader may have on its way. A slow one thus holds up only itself. */
     static final int WINDOW = 16 << 20;
+    /** Half a window, so that one batch is loaded while another is on its way. */
+    private static final int BATCH = WINDOW / 2;
     /**
      * Each part counts as at least this, which keeps a thousand readers within vm.max_map_count.
      */
@@ -41,6 +46,7 @@ final class BlockServer {
 
     private static final ByteBuffer NO_DATA = ByteBuffer.allocateDirect(0);
 
+    private final Worker worker;
     private final BufferPool pool;
     private final Executor disk;
     private final Resolver resolver;
@@ -51,6 +57,7 @@ final class BlockServer {
 
     BlockServer(Worker worker, InetAddress address, BufferPool pool, Executor disk,
                 Resolver resolver) throws IOException {
+        this.worker = worker;
         this.pool = pool;
         this.disk = disk;
         this.resolver = resolver;
@@ -120,6 +127,13 @@ final class BlockServer {
         }
     }
 
+    /** A part or a refusal, ready to be sent. */
+    private record Answer(int type, byte[] header, Lease data, boolean endsBlock) {
+        int cost() {
+            return Math.max(PART_COST_MIN, data.buffer().capacity());
+        }
+    }
+
     /** One connection. At most one disk thread at a time works for it. */
     private final class Reader {
         final Endpoint endpoint;
@@ -151,16 +165,25 @@ final class BlockServer {
         }
 
         private synchronized Wanted next() {
-            return inFlight < WINDOW ? queue.peek() : null;
+            return queue.peek();
         }
 
-        /** Sends a window's worth at most, and then lets other readers have the thread. */
+        /**
+         * Loads a batch and then lets other readers have the thread. Sending them together wakes
+         * each worker once.
+         */
         private void serve() {
+            List<Answer> batch = new ArrayList<>();
             try {
                 Wanted block;
-                for (int spent = 0; spent < WINDOW && (block = next()) != null;)
-                    spent += sendNextPart(block);
+                for (int spent = 0; spent < BATCH && (block = next()) != null;) {
+                    Answer answer = nextAnswer(block);
+                    batch.add(answer);
+                    spent += answer.cost();
+                    count(answer);
+                }
             } finally {
+                sendAll(batch);
                 synchronized (this) {
                     serving = false;
                     resume();
@@ -168,7 +191,7 @@ final class BlockServer {
             }
         }
 
-        private int sendNextPart(Wanted block) {
+        private Answer nextAnswer(Wanted block) {
             Lease data;
             try {
                 if (block.segment == null)
@@ -177,32 +200,40 @@ final class BlockServer {
                 data = load(block.segment.file, block.segment.offset + block.sent, length);
             } catch (Exception e) { // Scala throws checked exceptions without declaring them.
                 byte[] header = new Protocol.Refusal(block.number, e.toString()).encode();
-                return send(Protocol.REFUSAL, header, new Lease(NO_DATA, () -> {}), true);
+                return new Answer(Protocol.REFUSAL, header, new Lease(NO_DATA, () -> {}), true);
             }
             byte[] header =
                 new Protocol.Part(block.number, block.sent, block.segment.length).encode();
             block.sent += data.buffer().remaining();
-            return send(Protocol.PART, header, data, block.sent == block.segment.length);
+            return new Answer(Protocol.PART, header, data, block.sent == block.segment.length);
         }
 
-        private int send(int type, byte[] header, Lease data, boolean endsBlock) {
-            int cost = Math.max(PART_COST_MIN, data.buffer().remaining());
-            synchronized (this) {
-                inFlight += cost;
-                if (endsBlock)
-                    queue.poll();
+        private synchronized void count(Answer answer) {
+            inFlight += answer.cost();
+            if (answer.endsBlock)
+                queue.poll();
+        }
+
+        private void sendAll(List<Answer> batch) {
+            try {
+                worker.execute(() -> batch.forEach(this::send));
+            } catch (RejectedExecutionException closed) {
+                batch.forEach(answer -> answer.data.close());
             }
-            endpoint.send(type, header, data.buffer()).whenComplete((done, failure) -> {
-                data.close();
-                // The reader would otherwise wait for this part until its time ran out.
-                if (failure != null)
-                    endpoint.abort(new IOException(failure));
-                synchronized (this) {
-                    inFlight -= cost;
-                    resume();
-                }
-            });
-            return cost;
+        }
+
+        private void send(Answer answer) {
+            endpoint.send(answer.type, answer.header, answer.data.buffer())
+                .whenComplete((done, failure) -> {
+                    answer.data.close();
+                    // The reader would otherwise wait for this part until its time ran out.
+                    if (failure != null)
+                        endpoint.abort(new IOException(failure));
+                    synchronized (this) {
+                        inFlight -= answer.cost();
+                        resume();
+                    }
+                });
         }
     }
 }
