@@ -52,6 +52,7 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
         new BlockServer(holder, LOOPBACK, pool, threads, this::find)
             .location(LOOPBACK.getHostAddress());
     private final BlockingQueue<Protocol.Location> detours = new LinkedBlockingQueue<>();
+    private final CompletableFuture<Void> stuck = new CompletableFuture<>();
     private final CompletableFuture<Void> unstuck = new CompletableFuture<>();
     private final List<Worker> mocks = new ArrayList<>();
     private BlockFetcher fetcher;
@@ -84,8 +85,10 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     }
 
     private BlockServer.Segment find(String name) throws IOException {
-        if (name.equals("stuck"))
+        if (name.equals("stuck")) {
+            stuck.complete(null);
             unstuck.join();
+        }
         if (!name.contains("+"))
             throw new FileNotFoundException(name);
         return parse(name);
@@ -234,6 +237,18 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
         start(null, List.of("stuck", "0+2"));
         holder.close();
         expect(NETTY, List.of("stuck", "0+2"));
+    }
+
+    void testClosedServerUnmapsWhatItHadLoaded() throws Exception {
+        start(null, List.of("1+200000", "stuck"));
+        get(stuck);
+        holder.close();
+        expect(NETTY, List.of("1+200000", "stuck"));
+    }
+
+    void testOnlyShuffleBlocksAreServed() {
+        for (String name : List.of("rdd_1_2", "broadcast_3", "shuffle_1_2_0.index"))
+            fails(IOException.class, "not a shuffle block", () -> OnExecutor.find(null, name));
     }
 
     void testOnlyMissingBlocksAreRetried() throws Exception {

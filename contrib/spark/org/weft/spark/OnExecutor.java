@@ -118,7 +118,7 @@ final class OnExecutor implements ExecutorPlugin {
     }
 
     /** The block manager holds only this application's blocks, and we serve only shuffle data. */
-    private static BlockServer.Segment find(BlockManager blocks, String name) throws IOException {
+    static BlockServer.Segment find(BlockManager blocks, String name) throws IOException {
         BlockId id = BlockId.apply(name);
         if (!(id instanceof ShuffleBlockId || id instanceof ShuffleBlockBatchId))
             throw new IOException(name + " is not a shuffle block");
