@@ -148,7 +148,7 @@ void ucp_on_bye(struct uct_link *link, unsigned type, uint64_t bye, const void *
 static void close_now(struct ucp_ep *ep, struct ucp_request *request)
 {
     /* Best effort: it only keeps the peer's log quiet. */
-    if (ep->eager_limit)
+    if (ucp_ep_is_clear(ep))
         ucp_link_send(ep->link, UCP_MSG_BYE, UCP_BYE_FORCED, NULL, 0);
     ucp_ep_stop(ep, UCS_ERR_CANCELED);
     request->flags |= UCP_REQUEST_FORGIVING;

@@ -67,9 +67,10 @@ struct ucp_ep_work {
 
     struct uct_link *spare; /* the link that the peer dialled while we dialled ours */
     struct uct_link *bulk[UCP_BULK_LINKS];
-    uint8_t next_iface; /* the next one to dial with */
-    uint32_t long_poll; /* the poll that the last long message followed */
-    uint64_t deadline;  /* of a wait for a link: to be dialled, to answer, or to end */
+    uint8_t next_iface;        /* the next one to dial with */
+    uint32_t long_poll;        /* the poll that the last long message followed */
+    uint64_t messages_flushed; /* how many had been sent at the worker's last flush */
+    uint64_t deadline;         /* of a wait for a link: to be dialled, to answer, or to end */
 
     struct ucp_assembly *assembly; /* a long message that is arriving */
     struct ucp_stream *stream;
@@ -385,6 +386,8 @@ bool ucp_worker_serve(struct ucs_duty *duty);
 
 /* send.c */
 
+/* Whether the application's messages may go now, as far as the endpoint knows. */
+bool ucp_ep_is_clear(const struct ucp_ep *ep);
 /* Works out eager_limit again. */
 void ucp_ep_update_limit(struct ucp_ep *ep);
 /* Has the request's `step` called, now if possible, until it returns true. */

@@ -87,9 +87,9 @@ void ucp_ep_advance_flushes(struct ucp_ep *ep)
     ep->flags &= ~UCP_EP_ADVANCING;
 }
 
-void ucp_ep_flush_for(struct ucp_ep *ep, struct ucp_request *parent)
+static void flush_for(struct ucp_ep *ep, struct ucp_request *parent, uint32_t flags)
 {
-    struct ucp_request *flush = ucp_request_internal(ep, UCP_REQUEST_ORDERED);
+    struct ucp_request *flush = ucp_request_internal(ep, UCP_REQUEST_ORDERED | flags);
 
     if (!flush && parent)
         ucp_request_note(parent, UCS_ERR_NO_MEMORY);
@@ -99,6 +99,11 @@ void ucp_ep_flush_for(struct ucp_ep *ep, struct ucp_request *parent)
         ucp_request_adopt(parent, flush);
     ucp_ep_start_flush(ep, flush);
     ucp_request_drop_hold(flush, UCS_OK);
+}
+
+void ucp_ep_flush_for(struct ucp_ep *ep, struct ucp_request *parent)
+{
+    flush_for(ep, parent, 0);
 }
 
 /* One hold is its creator's or its queue's; any other is its flush. */
@@ -163,6 +168,30 @@ ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
     return result;
 }
 
+/* An endpoint that needs nothing is not visited again until it has been used. */
+static void flush_if_needed(struct ucp_ep *ep, struct ucp_request *parent)
+{
+    /* After the goodbye nothing is the application's, and the link may go at any time. */
+    const bool is_open = !(ep->flags & UCP_EP_SAID_BYE);
+    const bool link_holds =
+        ep->status == UCS_OK && ucp_ep_is_ready(ep) && ep->link->transport->flush;
+
+    if (ep->flags & UCP_EP_ENDED)
+        ucs_list_detach(&ep->in_dirty);
+    if (is_open && (!ucp_ep_is_flushed(ep) || !ucs_list_empty(&ep->work->sends) ||
+                    ep->flush_status != UCS_OK)) {
+        flush_for(ep, parent, 0);
+    } else if (is_open && link_holds && ep->work->messages_flushed != ep->record->messages_sent) {
+        ep->work->messages_flushed = ep->record->messages_sent;
+        /* A peer may leave as soon as it has the last message. */
+        flush_for(ep, parent, UCP_REQUEST_FORGIVING);
+    } else {
+        ucs_list_detach(&ep->in_dirty);
+        /* The next send takes the slow way, which marks it again. */
+        ep->eager_limit = link_holds ? 0 : ep->eager_limit;
+    }
+}
+
 ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_param_t *param)
 {
     ucs_status_ptr_t result = UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
@@ -173,18 +202,8 @@ ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_par
 
     if (request) {
         ucp_data_init_plain(&request->data, NULL, 0);
-        ucs_list_for_each (node, &worker->dirty) {
-            struct ucp_ep *ep = ucs_container_of(node, struct ucp_ep, in_dirty);
-            /* After the goodbye nothing is the application's, and the link may go at any time. */
-            const bool clean = ep->flags & UCP_EP_SAID_BYE ||
-                               (ucp_ep_is_flushed(ep) && ucs_list_empty(&ep->work->sends) &&
-                                ep->flush_status == UCS_OK);
-
-            if (clean || ep->flags & UCP_EP_ENDED)
-                ucs_list_detach(node);
-            if (!clean)
-                ucp_ep_flush_for(ep, request);
-        }
+        ucs_list_for_each (node, &worker->dirty)
+            flush_if_needed(ucs_container_of(node, struct ucp_ep, in_dirty), request);
         result = ucp_request_return(request, param);
     }
     ucp_worker_leave(worker);

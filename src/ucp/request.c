@@ -81,8 +81,10 @@ struct ucp_request *ucp_request_for_ep(struct ucp_ep *ep, const void *buffer, si
     if (ucs_unlikely(!ep->link))
         ucp_ep_connect(ep);
     ucp_request_note(request, ep->status);
-    if (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    if (param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         ucp_request_note(request, UCS_ERR_NO_RESOURCE);
+        ucp_ep_update_limit(ep);
+    }
     if (request->result == UCS_OK)
         ucp_request_bind(request, ep);
     return request;

@@ -27,11 +27,19 @@ static bool can_send(const struct ucp_ep *ep)
     return ucp_ep_is_ready(ep) && ep->status == UCS_OK && !(ep->flags & UCP_EP_RECOVERING);
 }
 
+bool ucp_ep_is_clear(const struct ucp_ep *ep)
+{
+    return can_send(ep) && is_idle(ep);
+}
+
 void ucp_ep_update_limit(struct ucp_ep *ep)
 {
     const uint64_t threshold = ep->worker->context->config.rendezvous_threshold;
 
-    ep->eager_limit = can_send(ep) && is_idle(ep) ? MIN(threshold, ep->link->max_message + 1) : 0;
+    ep->eager_limit = ucp_ep_is_clear(ep) ? MIN(threshold, ep->link->max_message + 1) : 0;
+    /* Messages that go at once leave no mark of their own. */
+    if (ep->eager_limit && ep->link->transport->flush)
+        ucp_ep_mark_dirty(ep);
     if (can_send(ep) && !is_idle(ep)) {
         ucs_list_enlist(&ep->worker->blocked, &ep->work->in_blocked);
         ep->worker->has_chores = true;
@@ -92,6 +100,8 @@ void ucp_ep_enqueue(struct ucp_ep *ep, struct ucs_list *queue, struct ucp_reques
         ep->worker->polling = false;
     }
     if (can_send(ep) && ucs_list_empty(queue) && ucs_list_empty(&ep->work->replies)) {
+        if (!ep->eager_limit)
+            ucp_ep_update_limit(ep);
         if (try_step(request))
             return;
         ep->record->stalls++;

@@ -142,6 +142,29 @@ TEST_P(Process, CompletedSendsSurviveTheSendersExit)
     EXPECT_OK(ep.close().wait());
 }
 
+TEST_P(Process, SendsSurviveAKillAfterAFlushOfTheWorker)
+{
+    Child &child = spawn([](const Peer &peer) {
+        const char data[8] = {};
+        const ucp_request_param_t plain = {};
+        echo(peer);
+        // These leave the endpoint with nothing for the next flush to see.
+        for (int i = 0; i < 3; i++)
+            EXPECT_OK(flush(peer.node).wait());
+        for (ucp_tag_t tag = 10; tag < 20; tag++)
+            ucp_tag_send_nbx(peer.ep, data, sizeof(data), tag, &plain);
+        EXPECT_OK(flush(peer.node).wait());
+        raise(SIGKILL);
+    });
+    send_pattern(connect(child), 8, 1);
+    progress_until([&] { return child.has_ended(); }, "the child to end");
+    for (ucp_tag_t tag = 10; tag < 20; tag++) {
+        ucp_tag_recv_info_t info;
+        progress_until([&] { return ucp_tag_probe_nb(node->worker, tag, UINT64_MAX, 0, &info); },
+                       "a flushed message");
+    }
+}
+
 TEST_P(Process, CloseNeedsNoHelpFromAPeerThatComputes)
 {
     Child &child = spawn([](const Peer &peer) {
