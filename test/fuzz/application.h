@@ -202,7 +202,8 @@ static uint8_t *end;
 static void add(unsigned action, unsigned link, uint64_t word, const void *payload, size_t length)
 {
     end = mempcpy(end, &(struct step){action, link, length, word}, sizeof(struct step));
-    ucs_copy(end, payload, length);
+    if (length)
+        memcpy(end, payload, length);
     end += length;
 }
 
