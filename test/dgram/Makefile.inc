@@ -35,16 +35,16 @@ clean-dgram:
 	rm -rf reposting softroce
 
 if HAVE_GTEST
-EXTRA_PROGRAMS += test/softroce/psn
-CLEANFILES += test/softroce/psn
-test_softroce_psn_SOURCES = test/softroce/psn.cc
-test_softroce_psn_CPPFLAGS = $(gtest_cppflags)
-test_softroce_psn_LDADD = $(test_gtest_gtest_ucp_LDADD)
-test_softroce_psn_LDFLAGS = $(test_gtest_gtest_ucp_LDFLAGS)
+EXTRA_PROGRAMS += test/softroce/kernel
+CLEANFILES += test/softroce/kernel
+test_softroce_kernel_SOURCES = test/softroce/kernel.cc
+test_softroce_kernel_CPPFLAGS = $(gtest_cppflags)
+test_softroce_kernel_LDADD = $(test_gtest_gtest_ucp_LDADD)
+test_softroce_kernel_LDFLAGS = $(test_gtest_gtest_ucp_LDFLAGS)
 endif
 
 # The guest is too slow for compiling, and cannot write here.
-check-softroce: all test/gtest/gtest_uct test/gtest/gtest_ucp test/softroce/psn
+check-softroce: all test/gtest/gtest_uct test/gtest/gtest_ucp test/softroce/kernel
 	$(MKDIR_P) softroce
 	mpicc.openmpi -O2 -D_GNU_SOURCE -pthread -o softroce/mpi_test \
 	    $(filter-out %/shmem.c,$(wildcard $(srcdir)/test/mpi/*.c))

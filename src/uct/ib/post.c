@@ -1,6 +1,10 @@
 /* The operations that outlive their call: copied and zero-copy sends, rma, and flushes. */
 #include "uct/ib/post.h"
 
+enum {
+    SOFT_ROCE = 0xffffff /* its vendor id */
+};
+
 bool ib_link_admit(struct ib_link *link)
 {
     bool (*claim)(struct ib_link * link) = link->iface->driver->claim;
@@ -148,6 +152,23 @@ bool ib_stage_rma(struct ib_link *link, const struct uct_rma *rma, struct ibv_sg
     return true;
 }
 
+/*
+ * After a loss, Soft-RoCE in Linux 6.12 can abandon a read half way, fail the QP, and still report
+ * that read as a success. So the last packet is a read of its own, which would then be flushed.
+ */
+static void read_all_but_a_packet(struct ib_link *link, struct ib_wqe *wqe)
+{
+    const uint32_t length = wqe->pieces[0].length, head = (length - 1) & ~link->sq->mtu_mask;
+
+    if (head == 0)
+        return;
+    wqe->pieces[0].length = head;
+    link->iface->driver->post(link, wqe, IB_FOR_READ);
+    wqe->pieces[0].length = length - head;
+    wqe->pieces[0].addr += head;
+    wqe->remote_address += head;
+}
+
 bool ib_post_rma(struct ib_link *link, const struct uct_rma *rma)
 {
     static const struct {
@@ -169,6 +190,8 @@ bool ib_post_rma(struct ib_link *link, const struct uct_rma *rma)
     wqe.compare = rma->opcode == UCT_COMPARE_SWAP ? rma->compare : 0;
     wqe.header_length = 0;
     wqe.piece_count = 1;
+    if (rma->opcode == UCT_GET && link->iface->device->adapter->attr.vendor_id == SOFT_ROCE)
+        read_all_but_a_packet(link, &wqe);
     link->iface->driver->post(link, &wqe, kinds[rma->opcode].purpose);
     ib_submit_op(link->sq, rma->length);
     return true;

@@ -1,4 +1,4 @@
-// Our count of packet sequence numbers against the kernel's own. Runs only on Soft-RoCE.
+// What only Soft-RoCE can show: its own count of packet sequence numbers, and its failed reads.
 #include "common/network.h"
 #include "ucp/fixture.h"
 
@@ -63,8 +63,37 @@ TEST_P(Psn, AgreesWithTheKernel)
     expect_agreement("an atomic");
 }
 
+struct Reads : PairTest {
+    void TearDown() override
+    {
+        shell("for wire in wire0 wire1; do tc qdisc replace dev $wire root noqueue; done");
+        PairTest::TearDown();
+    }
+};
+
+// The round trip outlasts the adapter's timeout, so the put is repeated, and its second ack comes
+// in the middle of the read. If that has lost a packet too, Linux 6.12 abandons it.
+TEST_P(Reads, AreWholeOnASlowWireThatLosesPackets)
+{
+    Bytes source = pattern(40 * KiB, 1), word = slice(source, 0, 8);
+    Region region(*receiver, source.data(), source.size());
+    exchange(*ep, *receiver);
+    Remote remote(*ep, region.describe());
+
+    shell("for wire in wire0 wire1; do tc qdisc replace dev $wire root netem delay 45ms loss 3%;"
+          "done");
+    for (int round = 0; round < 20; round++) {
+        Bytes local = blank(source.size());
+        Op &write = put(*ep, {word.data(), word.size()}, remote.base, remote.key);
+        ASSERT_OK(get(*ep, {local.data(), local.size()}, remote.base, remote.key).wait());
+        ASSERT_OK(write.wait());
+        ASSERT_TRUE(same(source, local));
+    }
+}
+
 const Transport RC = {"rc_verbs", "rc_verbs",
                       "UCX_TLS=rc_verbs UCX_NET_DEVICES=rxe0:1 UCX_ATOMIC_MODE=device", ONE_SIDED};
 INSTANTIATE_TEST_SUITE_P(, Psn, testing::Values(RC), transport_name);
+INSTANTIATE_TEST_SUITE_P(, Reads, testing::Values(RC), transport_name);
 
 } // namespace
