@@ -387,8 +387,9 @@ static void await_end(pid_t pid, bool killed)
     alarm(HANG_SECONDS);
     waitpid(pid, &status, 0);
     alarm(0);
-    check(killed ? WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL : status == 0,
-          "a member to end only as it was told to");
+    if (killed ? !WIFSIGNALED(status) || WTERMSIG(status) != SIGKILL : status != 0)
+        errx(EXIT_FAILURE, "after %.1f s, member %d was %s but ended with status %#x",
+             now() - start, pid, killed ? "killed" : "dismissed", status);
 }
 
 /* Returns whether it has ended. */
