@@ -40,6 +40,7 @@ static const struct ucs_field fields[] = {
     FIELD(ring_size, "ring_size", NUMBER),
     FIELD(ring_full, "ring_full", NUMBER),
     FIELD(wakeups_sent, "wakeups_sent", NUMBER),
+    FIELD(distance, "distance_ns", NUMBER),
     FIELD(outstanding, "outstanding", NUMBER),
     FIELD(direct_copy, "cma/state", TEXT),
     FIELD(copies, "cma/calls", NUMBER),

@@ -125,6 +125,7 @@ static ucs_status_t copy(struct shm_link *link, bool writes, const struct iovec 
 
     if (!link->link.rma)
         return UCS_ERR_NO_PROGRESS;
+    shm_gauge(link, now);
     if (now - link->pid_checked > PID_TRUST) {
         if (has_hung_up(link, 0))
             return UCS_ERR_CONNECTION_RESET;

@@ -236,6 +236,7 @@ static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_hos
             link->head = next;
         } else if (type == SHM_PADDING) {
             link->head = lap_end;
+            shm_gauge(link, ucs_now());
         } else if (type == SHM_GATHERING) {
             link->their_tray_start = link->head;
             link->their_tray_due = ucs_now() + TRAY_PATIENCE;

@@ -15,7 +15,7 @@ enum {
     SHM_LARGE_RING = 256 << 10,
     SHM_MAX_MESSAGE = SHM_LARGE_RING / 4,
     SHM_TRAY = 17 << 10,
-    SHM_TRAY_MESSAGE = 4352, /* the longest that is gathered */
+    SHM_TRAY_MESSAGE = 8448, /* the longest that is gathered */
     SHM_LONG_MESSAGE = 1024, /* from here on, the payload starts a line */
     SHM_SHUTTLE_MESSAGE = 48,
     SHM_JOBS = 64,

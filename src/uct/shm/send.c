@@ -44,6 +44,11 @@ static struct shm_record *record_at(const struct shm_link *link, uint64_t positi
     return (struct shm_record *)(link->origin + position);
 }
 
+static char *next_payload(const struct shm_link *link, size_t length)
+{
+    return (char *)record_at(link, link->tail) + shm_payload_offset(link->tail, length);
+}
+
 /* Release: the reader that sees a header sees all that we wrote before. */
 UCS_INLINE void set_header(struct shm_record *record, uint64_t header)
 {
@@ -110,6 +115,7 @@ static void pad(struct shm_link *link, uint64_t lap_end)
     if (lap_end - link->tail > UCS_CACHE_LINE)
         link->clean_from = lap_end + link->mask + 1;
     link->tail = lap_end;
+    shm_gauge(link, ucs_now());
 }
 
 static bool refuse(struct shm_link *link)
@@ -127,11 +133,17 @@ static bool is_in_burst(const struct shm_link *link)
     return link->burst_poll == shm_iface_of(link->link.iface)->polls;
 }
 
+/* Above this, the copy into the tray costs more than it saves. */
+static size_t longest_gathered(const struct shm_link *link)
+{
+    return SHM_TRAY_MESSAGE >> link->link.near;
+}
+
 /* A lap's last line is never used, so that the header after any record is in the same lap. */
 static UCS_NOINLINE bool make_room(struct shm_link *link, size_t length)
 {
     const bool was_gathering = link->gathering;
-    const bool gathers = length <= SHM_TRAY_MESSAGE && is_in_burst(link) &&
+    const bool gathers = length <= longest_gathered(link) && is_in_burst(link) &&
                          (was_gathering || link->tail - link->burst_start >= GATHER_FROM);
     const size_t wanted = gathers ? SHM_TRAY : length + 3 * UCS_CACHE_LINE;
     uint64_t lap_end = (link->tail | link->mask) + 1;
@@ -217,7 +229,7 @@ static UCS_NOINLINE bool send_slowly(struct shm_link *link, unsigned type, uint6
     if (!has_room(link, length))
         return false;
 
-    char *room = (char *)record_at(link, link->tail) + shm_payload_offset(link->tail, length);
+    char *room = next_payload(link, length);
 
     if (link->gathering || length < 4 * UCS_CACHE_LINE)
         ucs_copy(room, data, length);
@@ -244,24 +256,32 @@ bool shm_send(struct uct_link *base, unsigned type, uint64_t word, const void *d
     return true;
 }
 
-/* An answer or a long message is put together in private, and then sent like any other. */
+/* An answer, or a long message for a far core, is put together in private and then sent. */
 void *shm_reserve(struct uct_link *base, size_t length)
 {
     struct shm_link *link = shm_link_of(base);
 
     if (ucs_unlikely(!has_room(link, length)))
         return NULL;
-    link->assembling =
-        length >= SHM_LONG_MESSAGE || (length <= SHM_SHUTTLE_MESSAGE && link->has_shuttle);
-    return link->assembling ? shm_iface_of(base->iface)->bench : record_at(link, link->tail) + 1;
+
+    if (length >= SHM_LONG_MESSAGE ? !link->link.near
+                                   : length <= SHM_SHUTTLE_MESSAGE && link->has_shuttle)
+        return link->reserved = shm_iface_of(base->iface)->bench;
+    /* What is written there but not committed could pass for a header too. */
+    if (length >= SHM_LONG_MESSAGE)
+        link->clean_from = MAX(link->clean_from, link->limit + link->mask + 1);
+    return link->reserved = next_payload(link, length);
 }
 
+/* A long reservation that was not filled may need its payload elsewhere too. */
 void shm_commit(struct uct_link *base, unsigned type, uint64_t word, size_t length)
 {
     struct shm_link *link = shm_link_of(base);
+    void *bench = shm_iface_of(base->iface)->bench;
 
-    if (link->assembling)
-        shm_send(base, type, word, shm_iface_of(base->iface)->bench, length);
-    else
+    if (ucs_likely(link->reserved == next_payload(link, length)))
         commit(link, type, word, length);
+    else
+        shm_send(base, type, word,
+                 link->reserved == bench ? bench : memcpy(bench, link->reserved, length), length);
 }

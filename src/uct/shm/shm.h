@@ -40,7 +40,7 @@ struct shm_iface {
 };
 
 struct shm_link_record {
-    uint64_t ring_size, ring_full, wakeups_sent;
+    uint64_t ring_size, ring_full, wakeups_sent, distance;
     uint64_t copies, copied_bytes, copies_for_peer, copied_bytes_for_peer;
     uint32_t outstanding;
     char direct_copy[60];
@@ -61,7 +61,10 @@ struct shm_link {
     uint64_t clean_from;  /* from here on, every line of the last lap began with a header */
     uint64_t burst_start; /* the tail when we first sent after a poll */
     unsigned burst_poll;  /* and which poll that was */
-    bool peer_may_sleep, refused, assembling, gathering;
+    bool peer_may_sleep, refused, gathering;
+    char *reserved;
+    unsigned near_gaugings; /* in a row */
+    uint64_t next_gauging;
     uint64_t tray_start;
     uint64_t room_seen; /* the end of the room when we last refused */
     char *out;
@@ -94,6 +97,11 @@ static inline struct shm_link *shm_link_of(const struct uct_link *link)
 {
     return ucs_container_of(link, struct shm_link, link);
 }
+
+/* distance.c */
+
+/* Updates link.near. Call it now and then while data flows. */
+void shm_gauge(struct shm_link *link, uint64_t now);
 
 /* send.c */
 

@@ -15,7 +15,7 @@ class Shm : public testing::Test
 size_t size_of(uint64_t n)
 {
     // Runs of one size, so that bursts are long enough to be gathered.
-    static const size_t sizes[] = {0, 8, 8, 16, 17, 48, 49, 200, 1000, 4352, 4353, 20000};
+    static const size_t sizes[] = {0, 8, 8, 16, 17, 48, 49, 200, 1000, 4224, 8448, 8449, 20000};
     std::minstd_rand random(test_seed() + n / (n % 3 == 0 ? 1 : 700));
     random.discard(2);
     return sizes[random() % (n % 3 == 0 && n % 999 != 0 ? 8 : std::size(sizes))];
@@ -133,6 +133,31 @@ TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
     run_until([&] { return done.calls != 0; }, "the get");
     EXPECT_TRUE(same(source, copy));
     domain->dereg(domain, &memory);
+}
+
+// With both ends on one thread, the other core is as near as can be.
+TEST_F(Shm, BuildsLongMessagesInTheRingForANearReader)
+{
+    Host a, b;
+    End &writer = a.connect(b.address());
+    End &reader = b.next_accepted();
+    uct_link *link = writer.link;
+    uint64_t n = 0;
+    run_until(
+        [&] {
+            writer.send(numbered(++n, 30000));
+            reader.expect(numbered(n, 30000));
+            return link->near;
+        },
+        "the link to find its reader near");
+    for (const size_t used : {5000, 1024, 1023, 100, 8, 0}) {
+        const Message message = numbered(++n, used);
+        auto *room = static_cast<uint8_t *>(link->transport->reserve(link, 5000));
+        ASSERT_NE(nullptr, room);
+        std::copy(message.data.begin(), message.data.end(), room);
+        link->transport->commit(link, message.type, message.word, used);
+        reader.expect(message);
+    }
 }
 
 } // namespace
