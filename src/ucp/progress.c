@@ -258,6 +258,10 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
 
     const unsigned count = ucs_likely(!worker->polling) ? progress(worker) : 0;
 
+    if (count && worker->host.answer_line) {
+        ucs_prefetch_for_write(worker->host.answer_line);
+        worker->host.answer_line = NULL;
+    }
     ucp_worker_leave(worker);
     ucs_idle_note_poll(count);
     return count;

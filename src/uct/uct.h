@@ -151,6 +151,11 @@ struct uct_host {
      */
     uint32_t wake_types;
     bool may_sleep; /* the application may arm; if not, a wake-up may be a millisecond late */
+    /*
+     * A transport may say where an answer would be written. The host asks for that line as it
+     * returns to the application: any sooner, and the peer's polling would have taken it back.
+     */
+    const void *answer_line;
 
     /*
      * A peer has dialled. With UCS_OK the link is the host's, is ready, and has its owner and its

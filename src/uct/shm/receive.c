@@ -5,6 +5,7 @@ enum {
     BURST = 64,      /* messages from one link before the next has its turn */
     MANY_LINKS = 32, /* with more, those that are idle stop being polled */
     POLLS_PER_LOOK = 64,
+    SHUTTLE_REST = 32,
 };
 
 #define SWEEP_PERIOD (5 * UCS_MILLISECOND)
@@ -112,7 +113,7 @@ static bool has_message(const struct shm_link *link)
 }
 
 /* Look at the ring first: the shuttle that comes before a record was written before it. */
-UCS_INLINE bool receive_shuttle(struct shm_link *link, const struct uct_host *host)
+UCS_INLINE bool receive_shuttle(struct shm_link *link, struct uct_host *host)
 {
     struct shm_record *shuttle = &link->segment->shuttle;
     const uint64_t header = header_of(shuttle);
@@ -122,10 +123,14 @@ UCS_INLINE bool receive_shuttle(struct shm_link *link, const struct uct_host *ho
         return false;
     /* A copy, so that the handler can answer in it. */
     memcpy(copy, &shuttle->word, sizeof(copy));
-    ucs_prefetch_for_write(shuttle);
     link->has_shuttle = true;
+    /* When both ends send at once, they only fight over the one line. */
+    if ((header & SHM_READ_MARK) != shm_read_mark(link->tail))
+        link->shuttle_rest = SHUTTLE_REST;
+    else
+        host->answer_line = shuttle;
     uct_deliver(host, &link->link, shm_header_type(header), copy[0], copy + 1,
-                MIN(shm_header_length(header), SHM_SHUTTLE_MESSAGE));
+                MIN(shm_header_length(header & ~SHM_READ_MARK), SHM_SHUTTLE_MESSAGE));
     return true;
 }
 
@@ -138,7 +143,7 @@ static unsigned reject_record(struct shm_link *link)
  * The writer may have stopped in mid-burst, to compute or for good, so we read its tray in place.
  * It reuses the tray only after closing it, which shows whether a copy of ours is sound.
  */
-static UCS_NOINLINE unsigned receive_from_tray(struct shm_link *link, const struct uct_host *host)
+static UCS_NOINLINE unsigned receive_from_tray(struct shm_link *link, struct uct_host *host)
 {
     uint64_t copy[1 + SHM_TRAY_MESSAGE / sizeof(uint64_t)];
     unsigned count = 0;
@@ -164,8 +169,8 @@ static UCS_NOINLINE unsigned receive_from_tray(struct shm_link *link, const stru
             return count + 1;
         if (!fits)
             return reject_record(link);
-        uct_deliver(host, &link->link, shm_header_type(header), copy[0], copy + 1, length);
         link->head = next;
+        uct_deliver(host, &link->link, shm_header_type(header), copy[0], copy + 1, length);
     }
 }
 
@@ -173,7 +178,7 @@ static UCS_NOINLINE unsigned receive_from_tray(struct shm_link *link, const stru
  * The messages that set the rate, in a loop with nothing else in it. They fit half a line, so they
  * cannot pass the end of the ring, and while we hold the shuttle none can come that way.
  */
-UCS_INLINE unsigned receive_tiny(struct shm_link *link, const struct uct_host *host, unsigned most)
+UCS_INLINE unsigned receive_tiny(struct shm_link *link, struct uct_host *host, unsigned most)
 {
     const uint64_t judged = ~shm_header(0, UCT_TYPES - 1, 15, true);
     uint64_t head = link->head;
@@ -186,16 +191,15 @@ UCS_INLINE unsigned receive_tiny(struct shm_link *link, const struct uct_host *h
         if ((header & judged) != shm_stamp(head))
             break;
         __builtin_prefetch((const char *)record + UCS_CACHE_LINE);
+        link->head = head =
+            (head | (shm_header_packed(header) ? UCS_CACHE_LINE / 2 - 1 : UCS_CACHE_LINE - 1)) + 1;
         uct_deliver(host, &link->link, shm_header_type(header), record->word, record + 1,
                     shm_header_length(header));
-        head =
-            (head | (shm_header_packed(header) ? UCS_CACHE_LINE / 2 - 1 : UCS_CACHE_LINE - 1)) + 1;
     }
-    link->head = head;
     return count;
 }
 
-static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_host *host)
+static UCS_NOINLINE unsigned receive(struct shm_link *link, struct uct_host *host)
 {
     /* The line after a lone message is a miss, which would only hold up the answer. */
     const unsigned most = link->was_empty ? 1 : BURST;
@@ -228,12 +232,12 @@ static UCS_NOINLINE unsigned receive(struct shm_link *link, const struct uct_hos
         const uint64_t next = shm_record_end(link->head, length, shm_header_packed(header));
 
         /* One line only: further ahead, we would take lines that the writer is about to fill. */
-        if (count)
-            __builtin_prefetch((const char *)record + UCS_CACHE_LINE);
+        __builtin_prefetch((const char *)record + UCS_CACHE_LINE);
         if (ucs_likely(type < UCT_TYPES && length <= link->link.max_message && next <= lap_end)) {
-            uct_deliver(host, &link->link, type, record->word, payload_of(link, record, length),
-                        length);
+            const void *payload = payload_of(link, record, length);
+
             link->head = next;
+            uct_deliver(host, &link->link, type, record->word, payload, length);
         } else if (type == SHM_PADDING) {
             link->head = lap_end;
             shm_gauge(link, ucs_now());
@@ -303,15 +307,20 @@ static UCS_NOINLINE void disarm(struct shm_iface *shm)
     }
 }
 
+UCS_INLINE bool is_due_for_a_look(const struct shm_iface *shm)
+{
+    return ucs_unlikely(shm->links > MANY_LINKS) && shm->polls % POLLS_PER_LOOK == 0;
+}
+
 static UCS_NOINLINE unsigned poll_thoroughly(struct shm_iface *shm)
 {
-    const struct uct_host *host = shm->iface.host;
+    struct uct_host *host = shm->iface.host;
     unsigned count = 0;
 
     if (ucs_unlikely(shm->armed) && !host->wake_types)
         disarm(shm);
-    shm->is_calm = !shm->armed && shm->links <= MANY_LINKS;
-    if (ucs_unlikely(shm->polls % POLLS_PER_LOOK == 0) && shm->links > MANY_LINKS)
+    shm->is_calm = !shm->armed;
+    if (is_due_for_a_look(shm))
         count += look_after_many(shm);
     ucs_list_for_each (node, &shm->hot) {
         struct shm_link *link = ucs_container_of(node, struct shm_link, list);
@@ -345,7 +354,7 @@ unsigned shm_poll(struct uct_iface *iface)
     struct shm_iface *shm = shm_iface_of(iface);
 
     shm->polls++;
-    if (!shm->is_calm || ucs_unlikely(iface->host->paused))
+    if (!shm->is_calm || ucs_unlikely(iface->host->paused) || is_due_for_a_look(shm))
         return poll_thoroughly(shm);
     for (struct ucs_list *node = shm->hot.next; node != &shm->hot; node = node->next) {
         struct shm_link *link = ucs_container_of(node, struct shm_link, list);
@@ -361,7 +370,7 @@ unsigned shm_poll(struct uct_iface *iface)
 bool shm_arm(struct uct_iface *iface)
 {
     struct shm_iface *shm = shm_iface_of(iface);
-    const struct uct_host *host = iface->host;
+    struct uct_host *host = iface->host;
     const uint32_t types = host->paused ? 0 : host->wake_types ? host->wake_types : UINT32_MAX;
     bool changed = false;
 

@@ -58,6 +58,14 @@ static inline bool shm_header_packed(uint64_t header)
     return header >> 40 & 1;
 }
 
+/* A shuttle's header also tells how far its writer had read, in the bits that its length leaves. */
+static inline uint64_t shm_read_mark(uint64_t position)
+{
+    return position / (UCS_CACHE_LINE / 2) << 48;
+}
+
+#define SHM_READ_MARK shm_read_mark(UINT64_MAX)
+
 /* A header is valid only at the position that it is stamped with. */
 static inline uint32_t shm_stamp(uint64_t position)
 {

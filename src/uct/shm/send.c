@@ -217,7 +217,8 @@ UCS_INLINE void send_in_shuttle(struct shm_link *link, unsigned type, uint64_t w
 
     ucs_copy(shuttle + 1, data, length);
     shuttle->word = word;
-    set_header(shuttle, shm_header(shm_stamp(link->tail) + !link->side, type, length, false));
+    set_header(shuttle, shm_header(shm_stamp(link->tail) + !link->side, type, length, false) |
+                            shm_read_mark(link->head));
     link->has_shuttle = false;
     join_burst(link);
     wake_reader(link, type);
@@ -245,8 +246,11 @@ bool shm_send(struct uct_link *base, unsigned type, uint64_t word, const void *d
     struct shm_link *link = shm_link_of(base);
 
     if (link->has_shuttle && length <= SHM_SHUTTLE_MESSAGE) {
-        send_in_shuttle(link, type, word, data, length);
-        return true;
+        if (!link->shuttle_rest) {
+            send_in_shuttle(link, type, word, data, length);
+            return true;
+        }
+        link->shuttle_rest--;
     }
     if (ucs_unlikely(length > UCS_SHORT_COPY ||
                      shm_record_end(link->tail, length, false) > link->limit))

@@ -54,6 +54,7 @@ struct shm_link {
     struct shm_segment *segment;
     uint32_t side; /* 0 for the dialler */
     bool has_shuttle;
+    uint8_t shuttle_rest; /* how many messages must take the ring before we use it again */
 
     /* Positions count bytes from the start of the link. */
     uintptr_t origin;     /* plus a position up to `limit` gives where to write it */
