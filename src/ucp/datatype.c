@@ -52,6 +52,7 @@ ucs_status_t ucp_data_init(struct ucp_data *data, const void *buffer, size_t cou
             return ucs_fail(UCS_ERR_INVALID_PARAM, "%zu elements do not fit in memory", count);
         break;
     case UCP_DATATYPE_IOV:
+#pragma GCC unroll 8
         for (size_t i = 0; i < count; i++)
             length += pieces[i].length;
         data->piece_offset = 0;
@@ -102,28 +103,27 @@ ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr)
     return status;
 }
 
+UCS_INLINE void copy_piece(char *flat, char *piece, size_t length, bool gather)
+{
+    ucs_copy(gather ? flat : piece, gather ? piece : flat, length);
+}
+
 UCS_INLINE void copy_pieces(struct ucp_data *data, char *flat, size_t length, bool gather)
 {
     const ucp_dt_iov_t *piece = (const ucp_dt_iov_t *)data->buffer;
     size_t skip = data->piece_offset;
 
-    while (length) {
-        const size_t size = MIN(piece->length - skip, length);
-
-        if (size && gather)
-            ucs_copy(flat, (char *)piece->buffer + skip, size);
-        else if (size)
-            ucs_copy((char *)piece->buffer + skip, flat, size);
+    if (!length)
+        return;
+    for (size_t size; (size = piece->length - skip) < length; piece++, skip = 0) {
+        if (size)
+            copy_piece(flat, (char *)piece->buffer + skip, size, gather);
         flat += size;
         length -= size;
-        skip += size;
-        if (skip == piece->length) {
-            piece++;
-            skip = 0;
-        }
     }
+    copy_piece(flat, (char *)piece->buffer + skip, length, gather);
     data->buffer = (char *)piece;
-    data->piece_offset = skip;
+    data->piece_offset = skip + length;
 }
 
 size_t ucp_data_pack(struct ucp_data *data, void *to, size_t length)
