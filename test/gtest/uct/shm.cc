@@ -139,7 +139,9 @@ TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
 TEST_F(Shm, BuildsLongMessagesInTheRingForANearReader)
 {
     Host a, b;
-    End &writer = a.connect(b.address());
+    Address address = b.address();
+    address.bytes[address.length - 1] = 0; // Says that it never sleeps.
+    End &writer = a.connect(address);
     End &reader = b.next_accepted();
     uct_link *link = writer.link;
     uint64_t n = 0;
