@@ -240,6 +240,7 @@ static void open_connection(void)
 {
     struct sockaddr_storage storage;
     struct sockaddr *address = (struct sockaddr *)&storage;
+    const struct sockaddr_in *ipv4 = (struct sockaddr_in *)&storage;
     socklen_t length = perf_own_address(&storage);
     int on = 1, listener = -1;
 
@@ -261,6 +262,9 @@ static void open_connection(void)
     }
     perf_require(setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)),
                  "set TCP_NODELAY");
+    /* As Weft does over loopback, where a default such as BBR would only pace the packets. */
+    if (ipv4->sin_family == AF_INET && ipv4->sin_addr.s_addr == htonl(INADDR_LOOPBACK))
+        setsockopt(connection, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno"));
     perf_require(fcntl(connection, F_SETFL, O_NONBLOCK), "set O_NONBLOCK");
 }
 
