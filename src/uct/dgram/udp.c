@@ -10,7 +10,9 @@
 
 enum {
     BUFFER = 64 << 10,
-    BATCH = 8,          /* buffers in one receive call */
+    /* Buffers in one receive call. Only acks and replies, which are quick to handle, get all. */
+    BATCH = 16,
+    LIGHT_BATCH = 4096, /* bytes */
     TRAIN_PACKETS = 64, /* the most that every kernel with GSO takes */
     /* The kernel doubles a socket's limit to allow for overhead, of which any packet has this. */
     PACKET_COST = 512,
@@ -255,19 +257,23 @@ static unsigned udp_receive(struct uct_dgram_iface *iface)
 
     const int count = recvmmsg(udp->socket.fd, udp->messages, udp->batch, 0, NULL);
 
-    udp->batch = count > 0 ? MIN(2 * count, BATCH) : 1;
     if (count < 0) {
+        udp->batch = 1;
         udp->bounced |= errno != EAGAIN;
         return udp->bounced;
     }
 
     const uint64_t now = ucs_now();
+    size_t bytes = 0;
 
     /* The kernel has its buffers back already, before any packet is handled. */
     iface->engine.counters->reposts += count;
     iface->engine.counters->repost_batches++;
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        bytes += udp->messages[i].msg_len;
         read_buffer(udp, i, now);
+    }
+    udp->batch = MIN(2 * count, bytes <= LIGHT_BATCH ? BATCH : BATCH / 2);
     return (unsigned)count;
 }
 
