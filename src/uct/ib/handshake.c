@@ -57,16 +57,19 @@ static void repeat(struct ib_link *link, uint64_t now)
     const uint64_t timeout = link->iface->base.host->config->peer_timeout;
     const uint64_t wait = MIN(FIRST_WAIT + link->greeting_waited, IB_TICK);
     const bool parting = link->greeting == IB_GOODBYE;
+    /* A DCT outlives its links and answers probes for them, so only a goodbye ends the peer's. */
+    const uint64_t patience =
+        parting && !link->iface->driver->shares_queues ? GOODBYE_WAIT : timeout;
 
     link->iface->record->greetings_repeated += link->greeting_waited != 0;
     link->greeting_due = now + wait + link->token % wait / 4; /* spread, for a crowd */
     if (ib_peer_is_gone(link))
         ib_link_fail(link, link->base.ready ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
                      "the peer's worker is gone");
-    else if (link->greeting_waited >= (parting ? GOODBYE_WAIT : timeout))
+    else if (link->greeting_waited >= patience)
         ib_link_fail(link, link->base.ready ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_UNREACHABLE,
                      "no answer within WEFT_PEER_TIMEOUT");
-    else if (!say(link, link->greeting))
+    else if (!say(link, link->greeting) && !parting)
         ib_link_fail(link, UCS_ERR_UNREACHABLE, "there is no path: %m");
     else {
         link->greeting_waited += wait;

@@ -554,6 +554,17 @@ TEST(Dc, AFailedInitiatorHarmsOneLinkAndServesAgain)
     EXPECT_EQ(10, failures());
 }
 
+TEST(Dc, GoodbyeOutlastsAnOutageBecauseNothingElseTellsThePeer)
+{
+    Pair pair("dc_mlx5");
+    weft_sim("drop type=ud");
+    pair.near->disconnect();
+    wakeups_in(2.8);
+    weft_sim("clear");
+    sleep_until([&] { return pair.far->failure != UCS_OK; }, "the goodbye");
+    EXPECT_EQ(UCS_ERR_CONNECTION_RESET, pair.far->failure);
+}
+
 TEST(Dc, IsPreferredInALargeJob)
 {
     ScopedEnv env("UCX_TLS=rc_mlx5,dc_mlx5 UCX_NET_DEVICES=mlx5_0:1");
