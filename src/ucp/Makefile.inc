@@ -17,6 +17,8 @@ libweft_ucp_la_SOURCES = \
 	src/ucp/match.h \
 	src/ucp/memory.c \
 	src/ucp/progress.c \
+	src/ucp/race.c \
+	src/ucp/race.h \
 	src/ucp/records.c \
 	src/ucp/records.h \
 	src/ucp/rendezvous.c \

@@ -4,6 +4,7 @@
 
 #include "ucp/datatype.h"
 #include "ucp/match.h"
+#include "ucp/race.h"
 #include "ucp/records.h"
 #include "ucp/wire.h"
 #include "ucs/background.h"
@@ -67,11 +68,11 @@ struct ucp_ep_work {
 
     struct uct_link *spare; /* the link that the peer dialled while we dialled ours */
     struct uct_link *bulk[UCP_BULK_LINKS];
-    uint8_t next_iface;                     /* the next one to dial with */
-    uint32_t long_poll;                     /* the poll that the last long message followed */
-    uint64_t last_pull_end, no_pull_before; /* of pulls that could have been gets */
-    uint64_t messages_flushed;              /* how many had been sent at the worker's last flush */
-    uint64_t deadline; /* of a wait for a link: to be dialled, to answer, or to end */
+    uint8_t next_iface;        /* the next one to dial with */
+    uint32_t long_poll;        /* the poll that the last long message followed */
+    struct ucp_race race;      /* between getting and pulling what the peer offers */
+    uint64_t messages_flushed; /* how many had been sent at the worker's last flush */
+    uint64_t deadline;         /* of a wait for a link: to be dialled, to answer, or to end */
 
     struct ucp_assembly *assembly; /* a long message that is arriving */
     struct ucp_stream *stream;

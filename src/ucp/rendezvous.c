@@ -7,13 +7,8 @@
 #include <stdlib.h>
 
 enum {
-    INLINE_MAX = 512, /* a synchronous send up to this long carries its data in the offer */
-    PULL_RISK = 64,   /* slow pulls may waste one part in this many of the time */
+    INLINE_MAX = 512 /* a synchronous send up to this long carries its data in the offer */
 };
-
-#define PULL_SLACK (30 * UCS_MICROSECOND)
-#define PULL_CREDIT (200 * UCS_MILLISECOND)
-#define LONGEST_PAUSE UCS_SECOND
 
 /* Sends the prefix, then the offer with its keys or its data. */
 static bool send_offer(struct ucp_request *request)
@@ -139,8 +134,28 @@ bool ucp_offer_is_valid(const struct ucp_offer *offer, size_t length)
 
 static bool fetch(struct ucp_request *request);
 
+static void enter_race(struct ucp_request *request)
+{
+    const struct uct_link *link = request->ep->link;
+
+    if (!link || !link->rma || !link->rma_by_cpu || request->data.kind != UCP_DATATYPE_CONTIG)
+        return;
+    request->flags |= UCP_REQUEST_RACING;
+    request->race.start = ucs_now();
+    request->race.way = ucp_race_begin(&request->ep->work->race);
+}
+
+static void leave_race(struct ucp_request *request)
+{
+    if (request->flags & UCP_REQUEST_RACING)
+        ucp_race_end(&request->ep->work->race, request->race.way, request->data.length,
+                     request->race.start, ucs_now());
+    request->flags &= ~UCP_REQUEST_RACING;
+}
+
 static void after_get(struct ucp_request *request)
 {
+    leave_race(request);
     if (ucp_transfer_must_repeat(request))
         ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, fetch);
     else
@@ -154,40 +169,18 @@ static bool send_pull(struct ucp_request *request)
     return ucp_link_send(request->ep->link, UCP_MSG_PULL, request->word, &pull, sizeof(pull));
 }
 
-static bool chooses_pull(struct ucp_request *request)
-{
-    if (!request->ep->link->near)
-        return false;
-    request->pull_start = ucs_now();
-    if (request->pull_start < request->ep->work->no_pull_before)
-        return false;
-    request->flags |= UCP_REQUEST_PULLS_BY_CHOICE;
-    return true;
-}
-
-/* A pull stalls while either end computes, and a get does not. So slow ones rule out the next. */
-static void judge_pull(const struct ucp_request *request, const struct uct_iface *iface)
-{
-    struct ucp_ep_work *work = request->ep->work;
-    const uint64_t now = ucs_now();
-    const uint64_t due = MAX(request->pull_start, work->last_pull_end) + PULL_SLACK +
-                         (uint64_t)((double)request->data.length / iface->bandwidth * UCS_SECOND);
-
-    work->last_pull_end = now;
-    if (now > due)
-        work->no_pull_before =
-            MIN(MAX(work->no_pull_before, now - PULL_CREDIT) + (now - due) * PULL_RISK,
-                now + LONGEST_PAUSE);
-}
-
 static bool fetch(struct ucp_request *request)
 {
-    if (request->flags & UCP_REQUEST_OWNS_RKEY && !chooses_pull(request) &&
+    const bool tries_pull =
+        request->flags & UCP_REQUEST_RACING && request->race.way == UCP_WAY_PULL;
+
+    if (request->flags & UCP_REQUEST_OWNS_RKEY && !tries_pull &&
         ucp_transfer_prepare(request, UCT_GET)) {
         request->then = after_get;
         request->step = ucp_transfer_step;
     } else if (ucp_request_await(request)) {
         request->flags |= UCP_REQUEST_WANTS_DATA;
+        request->then = leave_race;
         request->step = send_pull;
     } else {
         request->then = after_get;
@@ -212,8 +205,10 @@ void ucp_offer_accept(struct ucp_ep *ep, const struct ucp_offer *offer, struct u
     request->data.length = offer->length;
     request->word = offer->id;
     request->remote_address = offer->address;
-    if (offer->key_count && (request->rkey = ucp_rkey_new(offer + 1, offer->key_count)))
+    if (offer->key_count && (request->rkey = ucp_rkey_new(offer + 1, offer->key_count))) {
         request->flags |= UCP_REQUEST_OWNS_RKEY;
+        enter_race(request);
+    }
     ucp_ep_enqueue(ep, &ep->work->replies, request, fetch);
 }
 
@@ -258,9 +253,6 @@ void ucp_on_data(struct uct_link *link, unsigned type, uint64_t word, const void
     } else {
         target->offset += length;
     }
-    if (ucp_data_left(target))
-        return;
-    if (request->flags & UCP_REQUEST_PULLS_BY_CHOICE && request->ep->link)
-        judge_pull(request, request->ep->link->iface);
-    ucp_request_answer(request, UCS_OK);
+    if (!ucp_data_left(target))
+        ucp_request_answer(request, UCS_OK);
 }

@@ -33,7 +33,7 @@ enum ucp_request_flags {
     UCP_REQUEST_FORGIVING = 1 << 24, /* a close that succeeds even if the peer has gone */
     UCP_REQUEST_IN_PARTS = 1 << 25,
     UCP_REQUEST_PROMISED = 1 << 26,
-    UCP_REQUEST_PULLS_BY_CHOICE = 1 << 27,
+    UCP_REQUEST_RACING = 1 << 27,
 };
 
 struct ucp_request;
@@ -77,7 +77,10 @@ struct ucp_request {
         struct ucp_atomic atomic;
         uint8_t bytes[sizeof(struct ucp_atomic)];
         unsigned links_flushed;
-        uint64_t pull_start;
+        struct {
+            uint64_t start;
+            enum ucp_way way;
+        } race;
         size_t granule; /* a stream receive ends at a multiple of this */
     };
 };

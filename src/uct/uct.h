@@ -215,7 +215,7 @@ struct uct_link {
     size_t max_lone; /* if set, one message up to this long arrives sooner in parts than by get */
     bool ready;      /* it has reached the peer; until then it refuses all work */
     bool rma;        /* rma works on it; may change at any time */
-    bool near;       /* messages now carry bulk data faster than rma, as long as both ends poll */
+    bool rma_by_cpu; /* so messages may well carry bulk data faster */
     /* The host's. */
     uint64_t remote_domain;
     uint8_t role, marks;

@@ -108,7 +108,7 @@ void shm_copy_init(struct shm_link *link)
         return stop_copying(link, "WEFT_SHM_CMA=n");
     if (!link->pid)
         return stop_copying(link, "the peer is in another pid namespace");
-    link->link.rma = true;
+    link->link.rma = link->link.rma_by_cpu = true;
     snprintf(link->record->direct_copy, sizeof(link->record->direct_copy), "on");
 }
 
@@ -125,7 +125,6 @@ static ucs_status_t copy(struct shm_link *link, bool writes, const struct iovec 
 
     if (!link->link.rma)
         return UCS_ERR_NO_PROGRESS;
-    shm_gauge(link, now);
     if (now - link->pid_checked > PID_TRUST) {
         if (has_hung_up(link, 0))
             return UCS_ERR_CONNECTION_RESET;

@@ -11,8 +11,10 @@ enum {
 
 #define PERIOD (50 * UCS_MICROSECOND)
 
-void shm_gauge(struct shm_link *link, uint64_t now)
+void shm_gauge(struct shm_link *link)
 {
+    const uint64_t now = ucs_now();
+
     if (now < link->next_gauging)
         return;
     link->next_gauging = now + PERIOD;
@@ -28,6 +30,5 @@ void shm_gauge(struct shm_link *link, uint64_t now)
 
     link->record->distance = distance;
     link->near_gaugings = distance > NEAR_NANOSECONDS ? 0 : MIN(link->near_gaugings + 1, AGREEMENT);
-    /* A peer that sleeps would have to be woken for each lap of the ring. */
-    link->link.near = link->near_gaugings == AGREEMENT && !link->peer_may_sleep;
+    link->near = link->near_gaugings == AGREEMENT;
 }

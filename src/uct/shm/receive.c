@@ -240,7 +240,6 @@ static UCS_NOINLINE unsigned receive(struct shm_link *link, struct uct_host *hos
             uct_deliver(host, &link->link, type, record->word, payload, length);
         } else if (type == SHM_PADDING) {
             link->head = lap_end;
-            shm_gauge(link, ucs_now());
         } else if (type == SHM_GATHERING) {
             link->their_tray_start = link->head;
             link->their_tray_due = ucs_now() + TRAY_PATIENCE;

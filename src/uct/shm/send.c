@@ -115,7 +115,7 @@ static void pad(struct shm_link *link, uint64_t lap_end)
     if (lap_end - link->tail > UCS_CACHE_LINE)
         link->clean_from = lap_end + link->mask + 1;
     link->tail = lap_end;
-    shm_gauge(link, ucs_now());
+    shm_gauge(link);
 }
 
 static bool refuse(struct shm_link *link)
@@ -136,7 +136,7 @@ static bool is_in_burst(const struct shm_link *link)
 /* Above this, the copy into the tray costs more than it saves. */
 static size_t longest_gathered(const struct shm_link *link)
 {
-    return SHM_TRAY_MESSAGE >> link->link.near;
+    return SHM_TRAY_MESSAGE >> link->near;
 }
 
 /* A lap's last line is never used, so that the header after any record is in the same lap. */
@@ -268,7 +268,7 @@ void *shm_reserve(struct uct_link *base, size_t length)
     if (ucs_unlikely(!has_room(link, length)))
         return NULL;
 
-    if (length >= SHM_LONG_MESSAGE ? !link->link.near
+    if (length >= SHM_LONG_MESSAGE ? !link->near
                                    : length <= SHM_SHUTTLE_MESSAGE && link->has_shuttle)
         return link->reserved = shm_iface_of(base->iface)->bench;
     /* What is written there but not committed could pass for a header too. */

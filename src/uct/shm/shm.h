@@ -63,6 +63,7 @@ struct shm_link {
     uint64_t burst_start; /* the tail when we first sent after a poll */
     unsigned burst_poll;  /* and which poll that was */
     bool peer_may_sleep, refused, gathering;
+    bool near; /* the peer's core shares a cache with ours */
     char *reserved;
     unsigned near_gaugings; /* in a row */
     uint64_t next_gauging;
@@ -101,8 +102,8 @@ static inline struct shm_link *shm_link_of(const struct uct_link *link)
 
 /* distance.c */
 
-/* Updates link.near. Call it now and then while data flows. */
-void shm_gauge(struct shm_link *link, uint64_t now);
+/* Updates `near`. Call it now and then while data flows. */
+void shm_gauge(struct shm_link *link);
 
 /* send.c */
 

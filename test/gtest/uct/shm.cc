@@ -139,9 +139,7 @@ TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
 TEST_F(Shm, BuildsLongMessagesInTheRingForANearReader)
 {
     Host a, b;
-    Address address = b.address();
-    address.bytes[address.length - 1] = 0; // Says that it never sleeps.
-    End &writer = a.connect(address);
+    End &writer = a.connect(b.address());
     End &reader = b.next_accepted();
     uct_link *link = writer.link;
     uint64_t n = 0;
@@ -149,7 +147,7 @@ TEST_F(Shm, BuildsLongMessagesInTheRingForANearReader)
         [&] {
             writer.send(numbered(++n, 30000));
             reader.expect(numbered(n, 30000));
-            return link->near;
+            return shm_link_of(link)->near;
         },
         "the link to find its reader near");
     for (const size_t used : {5000, 1024, 1023, 100, 8, 0}) {
