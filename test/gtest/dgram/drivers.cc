@@ -286,7 +286,8 @@ TEST_P(UdFaults, LinksOutliveAFailedSend)
 TEST_P(UdFaults, NoticesAKilledPeerInAnotherNamespace)
 {
     auto elsewhere = [](const Channel &other) {
-        if (unshare(CLONE_NEWNET) != 0 || access("/proc/self/ns/time", R_OK) != 0)
+        if ((unshare(CLONE_NEWNET) != 0 && unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0) ||
+            access("/proc/self/ns/time", R_OK) != 0)
             return other.tell();
         other.tell(Bytes(1));
         kill_when_told(other);
