@@ -70,5 +70,8 @@ void NetworkTest::two_hosts(const NetworkHost &first, const NetworkHost &second)
         run_host(first, inner);
         EXPECT_TRUE(inner.succeeded());
     });
+    // Each wait of theirs has a deadline, but a Long test may take longer in all.
+    while (!outer.has_ended())
+        usleep(1000);
     EXPECT_TRUE(outer.succeeded());
 }
