@@ -12,6 +12,13 @@ class Shm : public testing::Test
     ScopedEnv settings{"UCX_TLS=shm"};
 };
 
+// Overrides the gauge, so that both ways of writing are tested wherever the cores are.
+void set_near(const End &end, bool near)
+{
+    shm_link_of(end.link)->near = near;
+    shm_link_of(end.link)->next_gauging = UINT64_MAX;
+}
+
 size_t size_of(uint64_t n)
 {
     // Runs of one size, so that bursts are long enough to be gathered.
@@ -28,6 +35,7 @@ TEST_F(Shm, KeepsOrderAgainstAWriterThatRacesAndStopsInMidBurst)
         Host host;
         End &end = host.connect(address_from(reader));
         for (uint64_t n = 1; n <= TOTAL; n++) {
+            set_near(end, n / 1000 % 2 != 0);
             end.send(numbered(n, size_of(n)), End::Method(n % 2));
             // With no poll, so that whatever it has gathered stays where it is.
             if (n % PAUSE_EVERY == 0 || n == TOTAL)
@@ -135,28 +143,43 @@ TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
     domain->dereg(domain, &memory);
 }
 
-// With both ends on one thread, the other core is as near as can be.
 TEST_F(Shm, BuildsLongMessagesInTheRingForANearReader)
 {
     Host a, b;
     End &writer = a.connect(b.address());
     End &reader = b.next_accepted();
     uct_link *link = writer.link;
-    uint64_t n = 0;
-    run_until(
-        [&] {
-            writer.send(numbered(++n, 30000));
-            reader.expect(numbered(n, 30000));
-            return shm_link_of(link)->near;
-        },
-        "the link to find its reader near");
+    set_near(writer, true);
     for (const size_t used : {5000, 1024, 1023, 100, 8, 0}) {
-        const Message message = numbered(++n, used);
+        const Message message = numbered(used, used);
         auto *room = static_cast<uint8_t *>(link->transport->reserve(link, 5000));
         ASSERT_NE(nullptr, room);
+        EXPECT_NE(shm_iface_of(a.iface)->bench, room);
         std::copy(message.data.begin(), message.data.end(), room);
         link->transport->commit(link, message.type, message.word, used);
         reader.expect(message);
+    }
+}
+
+TEST_F(Shm, DoesNotMistakeAnAbandonedReservationForAMessage)
+{
+    Host a, b;
+    End &writer = a.connect(b.address());
+    End &reader = b.next_accepted();
+    set_near(writer, true);
+    // Its payload starts at the ring's second line, and forges the header of each from there on.
+    auto *room = static_cast<uint8_t *>(writer.link->transport->reserve(writer.link, 4 * KiB));
+    ASSERT_NE(nullptr, room);
+    for (uint64_t offset = 0; offset < 4 * KiB; offset += UCS_CACHE_LINE) {
+        const uint64_t header = shm_stamp(offset + UCS_CACHE_LINE);
+        memcpy(room + offset, &header, sizeof(header));
+    }
+    for (uint64_t n = 0; n < 8; n++) {
+        writer.send(numbered(n, 8));
+        reader.expect(numbered(n, 8));
+        a.progress();
+        b.progress();
+        ASSERT_TRUE(reader.inbox.empty());
     }
 }
 
