@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <fstream>
+#include <ifaddrs.h>
 #include <malloc.h>
 #include <net/if.h>
 #include <poll.h>
@@ -437,16 +438,23 @@ TEST(LongScale, StartUpAmongManyDevices)
     if (if_nametoindex("far100") == 0)
         GTEST_SKIP() << "it needs the network that scenarios.tap makes";
     ScopedEnv env("UCX_NET_DEVICES=all");
-    double least = 1;
+    double least = 1, listing = 1;
     for (int i = 0; i < 5; i++) {
         const double start = cpu_seconds();
+        ifaddrs *devices;
+        ASSERT_EQ(0, getifaddrs(&devices));
+        freeifaddrs(devices);
+        const double middle = cpu_seconds();
         Node sender;
-        least = std::min(least, cpu_seconds() - start);
+        least = std::min(least, cpu_seconds() - middle);
+        listing = std::min(listing, middle - start);
         Node receiver;
         exchange(sender.connect(receiver.address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY)), receiver);
     }
-    printf("a context and a worker take %.1f ms of processor time\n", least * 1e3);
-    EXPECT_LT(least, 0.01);
+    printf("a context and a worker take %.1f ms of processor time; listing the devices, %.1f ms\n",
+           least * 1e3, listing * 1e3);
+    // A ratio holds on a machine of any speed. A listing for each device would make it 200.
+    EXPECT_LT(least, 20 * listing);
 }
 
 TEST(Log, ManyFailuresTakeFewLinesAndHideNothingElse)
