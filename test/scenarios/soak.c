@@ -413,13 +413,23 @@ static bool disturb(unsigned seat, pid_t pid)
     return true;
 }
 
+static bool survivors_have_been_tried(void)
+{
+    for (unsigned i = 0; i < SURVIVORS; i++)
+        if (!seats[i].operations || !seats[i].losses)
+            return false;
+    return true;
+}
+
+/* On a slow machine, a short run goes on until it has shown something. */
 static void disturb_until(pid_t pids[MEMBERS], double end, unsigned *restarts)
 {
     for (unsigned i = SURVIVORS; i < MEMBERS; i++)
         pids[i] = launch(i);
-    while (now() < end) {
+    while (now() < end || !survivors_have_been_tried()) {
         const unsigned victim = SURVIVORS + (unsigned)below(MEMBERS - SURVIVORS);
 
+        check(now() < end + HANG_SECONDS, "each survivor to work, and to lose a peer");
         usleep(below(200000));
         if (disturb(victim, pids[victim])) {
             usleep(below(20000));
@@ -454,7 +464,7 @@ static void take_census(enum census census)
 static bool report(unsigned index)
 {
     const struct seat *seat = &seats[index];
-    bool sound = seat->operations && seat->losses;
+    bool sound = true;
 
     printf("survivor %u: %lu operations, %lu lost endpoints\n", index, seat->operations,
            seat->losses);
