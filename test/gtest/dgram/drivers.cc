@@ -195,9 +195,9 @@ TEST_F(Udp, NeighbourTimesOutWhenCutOffButNotWhenStopped)
             parent.tell(bytes_of(host.address()));
             sleep_until([] { return false; }, "ever");
         });
-        const ScopedEnv timeout("WEFT_PEER_TIMEOUT=500ms");
         Host host;
         End &end = host.connect(address_from(peer));
+        host.shorten_peer_timeout(500);
         peer.pause();
         shell(drop(""));
         wakeups_in(2.5);

@@ -440,7 +440,9 @@ TEST_F(Failover, WaitsOutAnOutageOfTheOnlyPort)
 
 TEST_F(Failover, GivesUpAfterThePeerTimeout)
 {
-    start("UCX_NET_DEVICES=mlx5_0:1 UCX_TLS=rc_mlx5 WEFT_PEER_TIMEOUT=300ms");
+    start("UCX_NET_DEVICES=mlx5_0:1 UCX_TLS=rc_mlx5");
+    shorten_peer_timeout(a->node.worker, 300);
+    shorten_peer_timeout(b->node.worker, 300);
     const Bytes data = pattern(MiB, 1);
     const Op &sent = tag_send(*a->ep, data, 1);
     const std::string log = stderr_of([&] {

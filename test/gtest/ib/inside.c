@@ -75,6 +75,11 @@ bool leads(const struct ucp_ep *ep)
     return ep->worker->host.uid < ep->peer->uid;
 }
 
+void shorten_peer_timeout(const struct ucp_worker *worker, uint64_t milliseconds)
+{
+    worker->context->config.peer_timeout = milliseconds * UCS_MILLISECOND;
+}
+
 void set_address_uid(void *bytes, uint64_t uid)
 {
     struct ucp_address *address = bytes;

@@ -37,6 +37,8 @@ struct endpoint_view {
 
 struct endpoint_view view_endpoint(const struct ucp_ep *ep);
 bool leads(const struct ucp_ep *ep);
+/* For endpoints that are connected. A short timeout from the start would race with that. */
+void shorten_peer_timeout(const struct ucp_worker *worker, uint64_t milliseconds);
 void set_address_uid(void *address, uint64_t uid);
 struct uct_iface *first_iface(const struct ucp_worker *worker);
 

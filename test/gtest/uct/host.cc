@@ -194,6 +194,11 @@ bool Host::arm()
     return iface->transport->arm(iface);
 }
 
+void Host::shorten_peer_timeout(uint64_t milliseconds)
+{
+    settings.peer_timeout = milliseconds * UCS_MILLISECOND;
+}
+
 Completion &Host::completion()
 {
     return completions.emplace_back(*this);

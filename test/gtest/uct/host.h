@@ -78,6 +78,8 @@ public:
     unsigned progress();
     bool arm();
     Completion &completion();
+    // For links that exist. A short timeout from the start would race with their handshakes.
+    void shorten_peer_timeout(uint64_t milliseconds);
 
     uct_iface *iface = nullptr;
     ucs_status_t verdict = UCS_OK; // For those who dial.

@@ -325,16 +325,18 @@ protected:
         near = &a->next_accepted();
     }
 
-    void start_echo()
+    void start_echo(uint64_t timeout_ms = DEADLINE_SECONDS * 1000UL)
     {
-        start([](End &end, const Channel &) {
+        start([=](End &end, const Channel &) {
             for (;; end.inbox.pop_front()) {
                 sleep_until([&] { return !end.inbox.empty(); }, "a request");
+                end.host->shorten_peer_timeout(timeout_ms);
                 sleep_until([&] { return end.try_send(end.inbox.front()); }, "room");
             }
         });
         near->send(numbered(1, 8));
         near->expect(numbered(1, 8));
+        a->shorten_peer_timeout(timeout_ms);
     }
 
     void kill_and_await_failure()
@@ -388,8 +390,7 @@ TEST_P(Peer, DiesInMidStream)
 
 TEST_P(Peer, IsNotDeadWhileStopped)
 {
-    settings.set("WEFT_PEER_TIMEOUT", "300ms");
-    start_echo();
+    start_echo(300);
     child->pause();
     const size_t size = near->link->max_message, count = near->fill(size);
     wakeups_in(0.7);
