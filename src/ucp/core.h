@@ -179,7 +179,7 @@ enum ucp_ep_flags {
 struct ucp_ep {
     struct ucp_worker *worker;
     struct uct_link *link;        /* carries our messages */
-    size_t eager_limit;           /* shorter messages may go at once; 0 while any are queued */
+    size_t eager_limit;           /* shorter messages may go at once; 0 forces the slow way */
     struct ucp_ep_record *record; /* NULL until first use */
     uint32_t flags;
     ucs_status_t status;       /* why it failed */
@@ -308,8 +308,7 @@ void ucp_ep_attend_at(struct ucp_ep *ep, uint64_t deadline);
 void ucp_ep_see_to(struct ucp_ep *ep);
 /* Starts to connect, unless that is under way. */
 void ucp_ep_connect(struct ucp_ep *ep);
-/* Sees to it that an unused endpoint hears of its peer's end, if the application has asked for
- * that. */
+/* Has an unused endpoint hear of its peer's end, if the application has asked for that. */
 void ucp_ep_watch(struct ucp_ep *ep);
 ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
                          const struct ucp_remote_iface *remote, enum ucp_link_role role,
