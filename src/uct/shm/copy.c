@@ -15,6 +15,7 @@
 #endif
 
 enum {
+    WORTH_WAKING = 1 << 20,
     BATCH_BYTES = 2 << 20
 };
 
@@ -166,6 +167,16 @@ static unsigned claim(struct shm_side *origin, uint32_t posted, unsigned *half, 
 
 /* The origin */
 
+/* A sleeper would have to be woken for each lap of the ring, but once is enough for a long copy. */
+static void see_if_peer_sleeps(struct shm_link *link, size_t length)
+{
+    if (atomic_load_explicit(&link->theirs->wake_types, memory_order_relaxed) != UINT32_MAX)
+        return;
+    link->link.rma_by_cpu = false;
+    if (length >= WORTH_WAKING)
+        shm_ring_socket(link, &link->theirs->wake_types);
+}
+
 bool shm_rma(struct uct_link *base, const struct uct_rma *rma)
 {
     struct shm_link *link = shm_link_of(base);
@@ -196,6 +207,8 @@ bool shm_rma(struct uct_link *base, const struct uct_rma *rma)
     atomic_store_explicit(&link->ours->posted, link->posted, memory_order_release);
     link->record->outstanding = link->posted - link->completed;
     shm_warm(link);
+    if (ucs_unlikely(link->peer_may_sleep))
+        see_if_peer_sleeps(link, rma->length);
     return true;
 }
 

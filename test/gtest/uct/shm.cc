@@ -105,7 +105,7 @@ TEST_F(Shm, DoesNotMistakeOldPayloadForAMessage)
     }
 }
 
-TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
+TEST_F(Shm, SleepersWakeEachOtherToShareACopy)
 {
     Host a, b;
     End &near = a.connect(b.address());
@@ -124,7 +124,11 @@ TEST_F(Shm, SleepsWhileThePeerHoldsItsCopyAndIsWokenAfterwards)
     get.remote_address = uintptr_t(source.data());
     get.key = memory.key;
     get.completion = &done;
+    pollfd peers_events = {b.poller->fd, POLLIN, 0};
+    run_until([&] { return b.arm() && poll(&peers_events, 1, 0) == 0; }, "the peer to sleep");
     ASSERT_TRUE(near.link->transport->rma(near.link, &get));
+    EXPECT_EQ(1, poll(&peers_events, 1, 0));
+    EXPECT_FALSE(near.link->rma_by_cpu);
     EXPECT_FALSE(a.arm());
 
     // As if the peer had claimed both halves and then lost its core.
