@@ -7,6 +7,8 @@ import java.util.Arrays;
 import java.util.List;
 import java.util.concurrent.Callable;
 import java.util.concurrent.Semaphore;
+import java.util.concurrent.TimeUnit;
+import java.util.function.LongFunction;
 import java.util.function.ToDoubleFunction;
 import java.util.stream.IntStream;
 import org.apache.spark.HashPartitioner;
@@ -28,8 +30,8 @@ public final class Benchmark {
     private record Pair<T>(Cluster.Run<T> netty, Cluster.Run<T> weft) {}
 
     private static final int MAPS = 16, REDUCERS = 32, VALUE = 16 << 10;
-    /** Until then, the JIT compiler takes much of a core. */
-    private static final int WARM_UP_PAIRS = 4;
+    /** The JIT compiler takes a fifth of the tasks' CPU time until thousands of them have run. */
+    private static final int WARM_UP_SECONDS = 20, WARM_UP_PAIRS = 2;
     private static final long BYTES = 1_500_000_000;
     /** Spark's reader keeps 48 MiB in flight, in five requests. */
     private static final int IN_FLIGHT = 48 << 20, REQUEST = IN_FLIGHT / 5;
@@ -82,8 +84,11 @@ public final class Benchmark {
                           median(results, gain), range.getMin(), range.getMax());
     }
 
-    private void job(String name, Callable<Object> job) throws Exception {
-        List<Pair<Object>> results = alternate(job);
+    private void job(String name, LongFunction<Object> job) throws Exception {
+        long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(WARM_UP_SECONDS);
+        for (int i = 0; System.nanoTime() < end; i++)
+            cluster.run(i % 2 == 0, () -> job.apply(BYTES / 32));
+        List<Pair<Object>> results = alternate(() -> job.apply(BYTES));
         results.forEach(pair -> same(pair.netty.result(), pair.weft.result()));
         report(name + ", seconds in reduce tasks", results, Cluster.Run::reduceSeconds);
         report(name + ", seconds for the job", results, Cluster.Run::seconds);
@@ -100,19 +105,19 @@ public final class Benchmark {
             .partitionBy(new HashPartitioner(reducers));
     }
 
-    private Object bytes() {
-        JavaPairRDD<Integer, byte[]> shuffled = shuffle(BYTES, REDUCERS);
+    private Object bytes(long size) {
+        JavaPairRDD<Integer, byte[]> shuffled = shuffle(size, REDUCERS);
         long total = shuffled.map(record -> (long)record._2().length).reduce(Long::sum);
         shuffled.rdd().cleanShuffleDependencies(true);
         return total;
     }
 
-    private Object sql() {
+    private Object sql(long size) {
         SparkSession session = SparkSession.builder().getOrCreate();
         String[] columns = IntStream.range(0, 12)
                                .mapToObj(i -> "xxhash64(id, " + i + ") c" + i)
                                .toArray(String[] ::new);
-        Dataset<Row> rows = session.range(0, BYTES / 108, 1, MAPS)
+        Dataset<Row> rows = session.range(0, size / 108, 1, MAPS)
                                 .selectExpr(columns)
                                 .repartition(REDUCERS, functions.col("c0"));
         return rows
