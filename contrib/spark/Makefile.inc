@@ -4,6 +4,7 @@ java_sources = \
 	contrib/spark/org/weft/ucp/Memory.java \
 	contrib/spark/org/weft/ucp/Message.java \
 	contrib/spark/org/weft/ucp/Native.java \
+	contrib/spark/org/weft/ucp/Prefetcher.java \
 	contrib/spark/org/weft/ucp/Worker.java
 
 spark_sources = \

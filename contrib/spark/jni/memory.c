@@ -11,8 +11,7 @@
 #include <unistd.h>
 
 enum {
-    FAULT_AROUND = 64 << 10, /* the kernel's default */
-    CACHE_LINE = 64,
+    CACHE_LINE = 64
 };
 
 static size_t page_offset(uint64_t position)
@@ -56,22 +55,15 @@ static bool is_in_memory(char *mapping, size_t length)
 
 /*
  * Reading the pages now keeps the disk's delays off the worker's thread, and turns its errors into
- * ours instead of SIGBUS. Kernels before 5.14 do not know how, and read on first use. A fault maps
- * the cached pages around it too, so asking for one in each group takes half the time.
+ * ours instead of SIGBUS. Kernels before 5.14 do not know how, and read on first use. Cached pages
+ * are left for the transfer to fault in, which saves a walk over them.
  */
-static bool populate(char *mapping, size_t length)
-{
-    for (size_t offset = 0; offset < length; offset += FAULT_AROUND)
-        if (madvise(mapping + offset, 1, MADV_POPULATE_READ) != 0)
-            return errno == EINVAL;
-    return is_in_memory(mapping, length) || madvise(mapping, length, MADV_POPULATE_READ) == 0;
-}
-
 static char *map_and_read(int fd, off_t start, size_t length)
 {
     char *mapping = mmap(NULL, length, PROT_READ, MAP_SHARED, fd, start);
 
-    if (mapping == MAP_FAILED || populate(mapping, length))
+    if (mapping == MAP_FAILED || is_in_memory(mapping, length) ||
+        madvise(mapping, length, MADV_POPULATE_READ) == 0 || errno == EINVAL)
         return mapping;
     munmap(mapping, length);
     errno = EIO;
@@ -102,12 +94,15 @@ jobject NATIVE(map)(JNIEnv *env, jclass class, jbyteArray name, jlong offset, ji
     return buffer;
 }
 
-void NATIVE(prefetch)(JNIEnv *env, jclass class, jobject buffer, jint start, jint end)
+jlong NATIVE(addressOf)(JNIEnv *env, jclass class, jobject buffer)
 {
-    const char *bytes = (*env)->GetDirectBufferAddress(env, buffer);
+    return handle_of((*env)->GetDirectBufferAddress(env, buffer));
+}
 
-    for (jlong offset = start; offset < end; offset += CACHE_LINE)
-        __builtin_prefetch(bytes + offset, 0, 2);
+void NATIVE(prefetch)(JNIEnv *env, jclass class, jlong address, jint length)
+{
+    for (jint offset = 0; offset < length; offset += CACHE_LINE)
+        __builtin_prefetch(pointer_of(address + offset));
 }
 
 void NATIVE(forget)(JNIEnv *env, jclass class, jobject buffer)

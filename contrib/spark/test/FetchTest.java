@@ -37,7 +37,7 @@ import org.weft.ucp.*;
 /** The server and the fetcher, without a cluster. A block's name is its offset and length. */
 public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     private static final InetAddress LOOPBACK = InetAddress.getLoopbackAddress();
-    private static final byte[] BYTES = randomBytes(2 * BlockServer.WINDOW + 99);
+    private static final byte[] BYTES = randomBytes(BlockServer.WINDOW + 99);
     private static final Path FILE = Path.of("shuffle.data");
     private static final String WHOLE = "0+" + BYTES.length;
     private static final String RIGHT = "right", NETTY = "Netty";

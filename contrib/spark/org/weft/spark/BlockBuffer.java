@@ -5,7 +5,7 @@ import java.io.IOException;
 import java.io.InputStream;
 import java.nio.ByteBuffer;
 import org.apache.spark.network.buffer.ManagedBuffer;
-import org.weft.ucp.Memory;
+import org.weft.ucp.Prefetcher;
 
 /** A fetched block, which Spark reads where it landed. It starts with one reference. */
 final class BlockBuffer extends ManagedBuffer {
@@ -65,10 +65,8 @@ final class BlockBuffer extends ManagedBuffer {
     }
 
     private final class Reader extends InputStream {
-        private static final int PREFETCH = 4096;
-
         private final ByteBuffer bytes = lease.buffer().duplicate();
-        private int prefetched;
+        private final Prefetcher prefetcher = new Prefetcher(bytes);
 
         @Override
         public int read() throws IOException {
@@ -89,20 +87,8 @@ final class BlockBuffer extends ManagedBuffer {
                 checkHeld();
                 bytes.get(target, offset, count);
             }
-            prefetch();
+            prefetcher.advance();
             return count;
-        }
-
-        /**
-         * Spark takes a few KiB at a time and works on them, which is too slow a pace for the
-         * processor to fetch ahead by itself.
-         */
-        private void prefetch() {
-            int end = bytes.position() + Math.min(PREFETCH, bytes.remaining());
-            if (end - prefetched < PREFETCH / 2)
-                return;
-            Memory.prefetch(bytes, Math.max(prefetched, bytes.position()), end);
-            prefetched = end;
         }
 
         @Override

@@ -34,13 +34,13 @@ final class BlockServer {
     }
 
     /** What one reader may have on its way. A slow one thus holds up only itself. */
-    static final int WINDOW = 16 << 20;
+    static final int WINDOW = 32 << 20;
     /** Half a window, so that one batch is loaded while another is on its way. */
     private static final int BATCH = WINDOW / 2;
     /**
      * Each part counts as at least this, which keeps a thousand readers within vm.max_map_count.
      */
-    private static final int PART_COST_MIN = 512 << 10;
+    private static final int PART_COST_MIN = 1 << 20;
     /** Below this, mapping and unmapping cost more than a read. */
     private static final int MAP_MIN = 128 << 10;
 

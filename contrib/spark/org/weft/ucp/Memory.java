@@ -43,12 +43,6 @@ public final class Memory implements AutoCloseable {
         }
     }
 
-    /** Starts to bring part of a direct buffer to this core's cache. A hint, and always safe. */
-    public static void prefetch(ByteBuffer buffer, int start, int end) {
-        if (buffer.isDirect())
-            Native.prefetch(buffer, Math.max(start, 0), Math.min(end, buffer.limit()));
-    }
-
     /** A new view of all of it. */
     public synchronized ByteBuffer buffer() {
         if (mapping == null)

@@ -64,7 +64,8 @@ final class Native {
 
     static native ByteBuffer allocate(int length) throws IOException;
     static native ByteBuffer map(byte[] path, long offset, int length) throws IOException;
-    static native void prefetch(ByteBuffer buffer, int start, int end);
+    static native long addressOf(ByteBuffer buffer);
+    static native void prefetch(long address, int length);
     static native void forget(ByteBuffer mapping);
     static native void unmap(ByteBuffer mapping);
 }
