@@ -57,7 +57,10 @@ public final class Benchmark {
         }
     }
 
-    private <T> List<Pair<T>> alternate(Callable<T> job) throws Exception {
+    private <T> List<Pair<T>> alternate(Callable<T> warmUp, Callable<T> job) throws Exception {
+        long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(WARM_UP_SECONDS);
+        for (int i = 0; System.nanoTime() < end; i++)
+            cluster.run(i % 2 == 0, warmUp);
         List<Pair<T>> results = new ArrayList<>();
         for (int i = 0; i < WARM_UP_PAIRS + pairs; i++) {
             boolean weftFirst = i % 2 == 0;
@@ -85,10 +88,7 @@ public final class Benchmark {
     }
 
     private void job(String name, LongFunction<Object> job) throws Exception {
-        long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(WARM_UP_SECONDS);
-        for (int i = 0; System.nanoTime() < end; i++)
-            cluster.run(i % 2 == 0, () -> job.apply(BYTES / 32));
-        List<Pair<Object>> results = alternate(() -> job.apply(BYTES));
+        List<Pair<Object>> results = alternate(() -> job.apply(BYTES / 32), () -> job.apply(BYTES));
         results.forEach(pair -> same(pair.netty.result(), pair.weft.result()));
         report(name + ", seconds in reduce tasks", results, Cluster.Run::reduceSeconds);
         report(name + ", seconds for the job", results, Cluster.Run::seconds);
@@ -136,8 +136,9 @@ public final class Benchmark {
         JavaPairRDD<Integer, byte[]> shuffled = shuffle(bytes, reducers);
         int id = ((ShuffleDependency<?, ?, ?>)shuffled.rdd().dependencies().head()).shuffleId();
         shuffled.count();
-        report("fetching " + blockSize + " blocks, seconds per GB",
-               alternate(() -> cluster.tasks(1).map(task -> timeFetches(id, reducers)).first()),
+        Callable<Double> job =
+            () -> cluster.tasks(1).map(task -> timeFetches(id, reducers)).first();
+        report("fetching " + blockSize + " blocks, seconds per GB", alternate(job, job),
                Cluster.Run::result);
     }
 
