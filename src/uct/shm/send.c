@@ -9,6 +9,7 @@
 
 enum {
     GATHER_FROM = 8 << 10,      /* bytes sent without a poll */
+    LINE_UP_FROM = 24 << 10,    /* shorter ones lose more by the extra copy */
     AHEAD = 4 * UCS_CACHE_LINE, /* how far ahead a burst asks for its lines */
 };
 
@@ -224,6 +225,14 @@ UCS_INLINE void send_in_shuttle(struct shm_link *link, unsigned type, uint64_t w
     wake_reader(link, type);
 }
 
+/* A string copy overwrites lines without fetching them only if its source is aligned too. */
+static const void *lined_up(const struct shm_link *link, const void *data, size_t length)
+{
+    if (link->near || length < LINE_UP_FROM || (uintptr_t)data % UCS_CACHE_LINE == 0)
+        return data;
+    return memcpy(shm_iface_of(link->link.iface)->bench, data, length);
+}
+
 static UCS_NOINLINE bool send_slowly(struct shm_link *link, unsigned type, uint64_t word,
                                      const void *data, size_t length)
 {
@@ -235,7 +244,7 @@ static UCS_NOINLINE bool send_slowly(struct shm_link *link, unsigned type, uint6
     if (link->gathering || length < 4 * UCS_CACHE_LINE)
         ucs_copy(room, data, length);
     else
-        copy_long(room, data, length);
+        copy_long(room, lined_up(link, data, length), length);
     commit(link, type, word, length);
     return true;
 }
