@@ -70,6 +70,7 @@ struct ucp_ep_work {
     struct uct_link *bulk[UCP_BULK_LINKS];
     uint8_t next_iface;        /* the next one to dial with */
     uint32_t long_poll;        /* the poll that the last long message followed */
+    uint32_t open_offers;      /* of data that the peer may get */
     struct ucp_race race;      /* between getting and pulling what the peer offers */
     uint64_t messages_flushed; /* how many had been sent at the worker's last flush */
     uint64_t deadline;         /* of a wait for a link: to be dialled, to answer, or to end */

@@ -62,6 +62,12 @@ enum ucp_way ucp_race_begin(struct ucp_race *race)
     return race->way;
 }
 
+void ucp_race_postpone(struct ucp_race *race, uint64_t now)
+{
+    if (race->way == UCP_WAY_GET)
+        race->until = MAX(race->until, now + FIRST_TERM);
+}
+
 void ucp_race_end(struct ucp_race *race, enum ucp_way way, size_t length, uint64_t start,
                   uint64_t now)
 {

@@ -29,6 +29,8 @@ struct ucp_race {
 };
 
 enum ucp_way ucp_race_begin(struct ucp_race *race);
+/* For traffic both ways at once, where each side's choice would spoil the other's timing. */
+void ucp_race_postpone(struct ucp_race *race, uint64_t now);
 void ucp_race_end(struct ucp_race *race, enum ucp_way way, size_t length, uint64_t start,
                   uint64_t now);
 

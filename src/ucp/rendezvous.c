@@ -26,6 +26,11 @@ static bool send_offer(struct ucp_request *request)
     return sent;
 }
 
+static void after_offer(struct ucp_request *request)
+{
+    request->ep->work->open_offers--;
+}
+
 static bool make_offer(struct ucp_request *request)
 {
     struct ucp_data *data = &request->data;
@@ -62,6 +67,10 @@ static bool make_offer(struct ucp_request *request)
     request->type++;
     request->flags |= UCP_REQUEST_OFFERED;
     request->ep->record->rendezvous_sent++;
+    if (has_keys) {
+        request->ep->work->open_offers++;
+        request->then = after_offer;
+    }
     /* If the receiver pulls, somebody has to answer while the application computes. */
     if (!has_data && (!has_keys || request->ep->flags & UCP_EP_PEER_PULLS))
         ucp_request_promise(request);
@@ -142,6 +151,8 @@ static void enter_race(struct ucp_request *request)
         return;
     request->flags |= UCP_REQUEST_RACING;
     request->race.start = ucs_now();
+    if (request->ep->work->open_offers)
+        ucp_race_postpone(&request->ep->work->race, request->race.start);
     request->race.way = ucp_race_begin(&request->ep->work->race);
 }
 

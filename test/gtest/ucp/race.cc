@@ -64,6 +64,16 @@ TEST_P(Race, GivesUpPullsWhenTheSenderStartsToCompute)
     EXPECT_LT(run(30000, [](uint64_t n) { return n % 20 == 0 ? 1000000 : 20000; }), 30000 * 1.05);
 }
 
+TEST_P(Race, TriesNoPullWhilePostponed)
+{
+    for (int i = 0; i < 10000; i++, now += 30000) {
+        ucp_race_postpone(&race, now);
+        ASSERT_EQ(UCP_WAY_GET, ucp_race_begin(&race));
+        ucp_race_end(&race, UCP_WAY_GET, 1 << 20, now, now + 30000);
+    }
+    EXPECT_LT(run(30000, 20000), 20000 * 1.05);
+}
+
 TEST_P(Race, KeepsToPullsThroughAHiccup)
 {
     run(30000, 20000);
