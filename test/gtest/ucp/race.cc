@@ -1,12 +1,9 @@
 // The choice between getting and pulling, on a made-up clock.
-#include "uct/internal.h"
+#include "uct/host.h"
 
 extern "C" {
 #include "ucp/race.h"
 }
-
-#include <deque>
-#include <gtest/gtest.h>
 
 namespace
 {
