@@ -174,14 +174,11 @@ static UCS_NOINLINE void deliver(struct ucp_ep *ep, ucp_tag_t tag, const void *d
 }
 
 /* The case that sets the message rate is kept free of calls, so that it saves no registers. */
-void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *data, size_t length)
+UCS_INLINE void deliver_short(struct ucp_ep *ep, ucp_tag_t tag, const void *data, size_t length)
 {
-    struct ucp_ep *ep = link->owner;
-    struct ucp_posted *first =
-        length <= UCS_SHORT_COPY ? ucp_match_first_posted(&ep->worker->matcher, tag) : NULL;
+    struct ucp_worker *worker = ep->worker;
+    struct ucp_posted *first = ucp_match_first_posted(&worker->matcher, tag);
 
-    (void)type;
-    ucp_ep_count_received(ep, length);
     if (!first)
         return deliver(ep, tag, data, length);
 
@@ -190,10 +187,30 @@ void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *
     if (ucs_unlikely(length > request->data.length || request->data.kind != UCP_DATATYPE_CONTIG))
         return deliver(ep, tag, data, length);
     ucs_list_remove(&first->entry.list);
-    request->flags &= ~UCP_REQUEST_POSTED;
     request->info = (ucp_tag_recv_info_t){tag, length};
     ucs_copy(request->data.buffer, data, length);
-    ucp_request_end_plain(request, request->worker);
+    request->flags &= ~UCP_REQUEST_POSTED;
+    ucp_request_end_plain(request, worker);
+}
+
+static UCS_NOINLINE void deliver_any(struct ucp_ep *ep, ucp_tag_t tag, const void *data,
+                                     size_t length)
+{
+    if (length > UCS_SHORT_COPY)
+        return deliver(ep, tag, data, length);
+    deliver_short(ep, tag, data, length);
+}
+
+/* A word or two gets a copy of the code that is free of the other sizes. */
+void ucp_on_tag(struct uct_link *link, unsigned type, uint64_t tag, const void *data, size_t length)
+{
+    struct ucp_ep *ep = link->owner;
+
+    (void)type;
+    ucp_ep_count_received(ep, length);
+    if (length < 8 || length > 16)
+        return deliver_any(ep, tag, data, length);
+    deliver_short(ep, tag, data, length);
 }
 
 /* The parts of a message that is truncated are counted off and dropped, as after any error. */
