@@ -172,7 +172,7 @@ enum ucp_ep_flags {
     UCP_EP_UNFLUSHED_MESSAGES = 1 << 15, /* puts or atomics went as messages */
     UCP_EP_UNFLUSHED_RMA = 1 << 16,      /* puts went to a link with no completion */
     UCP_EP_ADVANCING = 1 << 17,          /* in ucp_ep_advance_flushes */
-    UCP_EP_PEER_PULLS = 1 << 18,         /* it has asked for offered data as messages */
+    UCP_EP_PEER_PULLS = 1 << 18,         /* it wants offered data as messages */
     UCP_EP_PEER_FORCED = 1 << 23,        /* it closed its end by force */
     UCP_EP_RECOVERING = 1 << 24,         /* its links are being replaced; nothing is sent */
 };

@@ -51,15 +51,18 @@ static void judge_pulls(struct ucp_race *race)
 }
 
 /* Transfers end in batches, which a round that ends here does not split. */
-enum ucp_way ucp_race_begin(struct ucp_race *race)
+enum ucp_way ucp_race_begin(struct ucp_race *race, bool may_pull)
 {
     if (race->time > ROUND) {
         race->rounds++;
         (race->way == UCP_WAY_GET ? judge_gets : judge_pulls)(race);
         race->time = race->bytes = 0;
     }
-    race->open[race->way]++;
-    return race->way;
+
+    const enum ucp_way way = may_pull ? race->way : UCP_WAY_GET;
+
+    race->open[way]++;
+    return way;
 }
 
 void ucp_race_postpone(struct ucp_race *race, uint64_t now)

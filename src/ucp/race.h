@@ -28,7 +28,7 @@ struct ucp_race {
     double lead;          /* nanoseconds that the pulls have saved */
 };
 
-enum ucp_way ucp_race_begin(struct ucp_race *race);
+enum ucp_way ucp_race_begin(struct ucp_race *race, bool may_pull);
 /* For traffic both ways at once, where each side's choice would spoil the other's timing. */
 void ucp_race_postpone(struct ucp_race *race, uint64_t now);
 void ucp_race_end(struct ucp_race *race, enum ucp_way way, size_t length, uint64_t start,

@@ -41,6 +41,8 @@ static bool make_offer(struct ucp_request *request)
         plain && !has_data ? ucp_ep_rails(request->ep, NULL, data->length, rails) : 0;
     const bool has_keys =
         rail_count && ucp_request_register(request, rails, rail_count, UCT_REMOTE_READ);
+    /* If the receiver pulls, somebody has to answer while the application computes. */
+    const bool is_attended = !has_data && (!has_keys || request->ep->flags & UCP_EP_PEER_PULLS);
     const unsigned key_count = has_keys ? request->keys->count : 0;
     const size_t tail = has_data ? data->length : key_count * sizeof(struct ucp_packed_key);
     const size_t length = request->prefix_length + sizeof(struct ucp_offer) + tail;
@@ -56,7 +58,7 @@ static bool make_offer(struct ucp_request *request)
 
     ucs_copy(message, request->prefix, request->prefix_length);
     *offer = (struct ucp_offer){request->id, data->length, has_keys ? (uintptr_t)data->buffer : 0,
-                                key_count, has_data};
+                                key_count,   has_data,     is_attended};
     if (has_keys)
         ucp_keys_pack(request->keys, (struct ucp_packed_key *)(offer + 1));
     else
@@ -71,8 +73,7 @@ static bool make_offer(struct ucp_request *request)
         request->ep->work->open_offers++;
         request->then = after_offer;
     }
-    /* If the receiver pulls, somebody has to answer while the application computes. */
-    if (!has_data && (!has_keys || request->ep->flags & UCP_EP_PEER_PULLS))
+    if (is_attended)
         ucp_request_promise(request);
     return send_offer(request);
 }
@@ -143,7 +144,7 @@ bool ucp_offer_is_valid(const struct ucp_offer *offer, size_t length)
 
 static bool fetch(struct ucp_request *request);
 
-static void enter_race(struct ucp_request *request)
+static void enter_race(struct ucp_request *request, bool may_pull)
 {
     const struct uct_link *link = request->ep->link;
 
@@ -153,7 +154,7 @@ static void enter_race(struct ucp_request *request)
     request->race.start = ucs_now();
     if (request->ep->work->open_offers)
         ucp_race_postpone(&request->ep->work->race, request->race.start);
-    request->race.way = ucp_race_begin(&request->ep->work->race);
+    request->race.way = ucp_race_begin(&request->ep->work->race, may_pull);
 }
 
 static void leave_race(struct ucp_request *request)
@@ -166,11 +167,15 @@ static void leave_race(struct ucp_request *request)
 
 static void after_get(struct ucp_request *request)
 {
+    const bool would_pull = request->flags & UCP_REQUEST_RACING && request->result == UCS_OK &&
+                            request->ep->work->race.way == UCP_WAY_PULL;
+
     leave_race(request);
     if (ucp_transfer_must_repeat(request))
         ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, fetch);
     else
-        ucp_ep_tell_done(request->ep, request->word, request->result);
+        ucp_ep_tell_done(request->ep, request->word,
+                         would_pull ? UCP_DONE_WOULD_PULL : request->result);
 }
 
 static bool send_pull(struct ucp_request *request)
@@ -218,7 +223,7 @@ void ucp_offer_accept(struct ucp_ep *ep, const struct ucp_offer *offer, struct u
     request->remote_address = offer->address;
     if (offer->key_count && (request->rkey = ucp_rkey_new(offer + 1, offer->key_count))) {
         request->flags |= UCP_REQUEST_OWNS_RKEY;
-        enter_race(request);
+        enter_race(request, offer->is_attended);
     }
     ucp_ep_enqueue(ep, &ep->work->replies, request, fetch);
 }

@@ -61,10 +61,15 @@ struct ucp_packed_key {
     uint8_t key[UCT_KEY_SIZE];
 };
 
+/* In UCP_MSG_DONE for an offer: success, and the receiver would like to pull the next. */
+#define UCP_DONE_WOULD_PULL UCS_INPROGRESS
+
 /* The start of a rendezvous. Followed by the keys or, for a short synchronous send, the data. */
 struct ucp_offer {
     uint64_t id, length, address;
-    uint32_t key_count, has_data;
+    uint32_t key_count;
+    uint16_t has_data;
+    uint16_t is_attended; /* a pull is answered promptly even if the application computes */
 };
 
 struct ucp_pull {

@@ -18,7 +18,7 @@ protected:
         uint64_t n = 0;
         for (; now < start + UCS_SECOND; n++) {
             while (open.size() < GetParam())
-                open.emplace_back(ucp_race_begin(&race), now);
+                open.emplace_back(ucp_race_begin(&race, true), now);
             const auto [way, begun] = open.front();
             open.pop_front();
             now += way == UCP_WAY_GET ? get_time : pull_time(n);
@@ -65,10 +65,17 @@ TEST_P(Race, TriesNoPullWhilePostponed)
 {
     for (int i = 0; i < 10000; i++, now += 30000) {
         ucp_race_postpone(&race, now);
-        ASSERT_EQ(UCP_WAY_GET, ucp_race_begin(&race));
+        ASSERT_EQ(UCP_WAY_GET, ucp_race_begin(&race, true));
         ucp_race_end(&race, UCP_WAY_GET, 1 << 20, now, now + 30000);
     }
     EXPECT_LT(run(30000, 20000), 20000 * 1.05);
+}
+
+TEST_P(Race, GetsWhatMayNotBePulled)
+{
+    run(30000, 20000);
+    ASSERT_EQ(UCP_WAY_PULL, ucp_race_begin(&race, true));
+    EXPECT_EQ(UCP_WAY_GET, ucp_race_begin(&race, false));
 }
 
 TEST_P(Race, KeepsToPullsThroughAHiccup)
