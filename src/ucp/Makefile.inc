@@ -36,6 +36,7 @@ libweft_ucp_la_SOURCES = \
 	src/ucp/ucm.c \
 	src/ucp/version.c \
 	src/ucp/wakeup.c \
+	src/ucp/watch.c \
 	src/ucp/wire.h \
 	src/ucp/wireup.c \
 	src/ucp/worker.c

@@ -103,6 +103,7 @@ void ucp_ep_end(struct ucp_ep *ep)
     for (unsigned i = 0; i < count; i++)
         links[i]->transport->disconnect(links[i], ep->status);
     ucp_failover_end(ep);
+    ucp_watch_hang_up(ep);
     ucp_handshake_hang_up(ep);
     ucp_ep_stop_holding(ep);
     ucp_stream_end(ep, ep->status);

@@ -8,6 +8,7 @@
 #include "ucp/records.h"
 #include "ucp/wire.h"
 #include "ucs/background.h"
+#include "ucs/beacon.h"
 #include "ucs/log.h"
 #include "ucs/table.h"
 #include "uct/devices.h"
@@ -25,6 +26,8 @@ enum {
     UCP_BULK_LINKS = 3,
     UCP_LINKS_MAX = UCP_BULK_LINKS + 2,
     UCP_PEER_NAME_MAX = 48,
+    UCP_LOOK_BITS = 27,
+    UCP_LOOK_WRAP = 1 << UCP_LOOK_BITS,
 };
 
 struct ucp_config {
@@ -68,6 +71,7 @@ struct ucp_ep_work {
 
     struct uct_link *spare; /* the link that the peer dialled while we dialled ours */
     struct uct_link *bulk[UCP_BULK_LINKS];
+    struct uct_link *call;     /* shows that the peer of an unused endpoint lives */
     uint8_t next_iface;        /* the next one to dial with */
     uint32_t long_poll;        /* the poll that the last long message followed */
     uint32_t open_offers;      /* of data that the peer may get */
@@ -125,7 +129,8 @@ struct ucp_worker {
 
     struct ucs_poller poller;
     struct ucs_timer timer;
-    int beacon;
+    struct ucs_beacon beacon;
+    uint64_t last_calls[2];  /* when the latest ones are booked for; see watch.c */
     int event_fd, signal_fd; /* with UCP_FEATURE_WAKEUP */
     bool external_event_fd;
     _Atomic bool signalled;
@@ -144,11 +149,11 @@ struct ucp_worker {
 struct ucp_peer {
     uint64_t uid;
     uint32_t next_pair;
-    bool has_left;               /* as far as its latest endpoint could tell */
-    bool is_departed;            /* it is in that list */
-    uint8_t sighting, last_look; /* of its beacon */
-    struct ucp_address *address; /* NULL until it is known */
-    struct ucs_list endpoints;   /* those that the application has not claimed come first */
+    bool has_left : 1;                                /* as far as its latest endpoint could tell */
+    bool is_departed : 1;                             /* it is in that list */
+    uint32_t sighting : 3, next_look : UCP_LOOK_BITS; /* see watch.c */
+    struct ucp_address *address;                      /* NULL until it is known */
+    struct ucs_list endpoints; /* those that the application has not claimed come first */
     STAILQ_ENTRY(ucp_peer) in_departed;
     SLIST_ENTRY(ucp_peer) in_bucket;
 };
@@ -278,6 +283,7 @@ void ucp_peers_cleanup(struct ucp_worker *worker);
 struct ucp_ep *ucp_ep_new(struct ucp_worker *worker, struct ucp_peer *peer, uint32_t pair);
 /* Gives it `work` of its own. False when memory is short. */
 bool ucp_ep_equip(struct ucp_ep *ep);
+void ucp_ep_unequip(struct ucp_ep *ep);
 /* Gives it that and a record, which everything that is counted needs. */
 bool ucp_ep_publish(struct ucp_ep *ep);
 void ucp_ep_expose(struct ucp_ep *ep);
@@ -309,8 +315,6 @@ void ucp_ep_attend_at(struct ucp_ep *ep, uint64_t deadline);
 void ucp_ep_see_to(struct ucp_ep *ep);
 /* Starts to connect, unless that is under way. */
 void ucp_ep_connect(struct ucp_ep *ep);
-/* Has an unused endpoint hear of its peer's end, if the application has asked for that. */
-void ucp_ep_watch(struct ucp_ep *ep);
 ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
                          const struct ucp_remote_iface *remote, enum ucp_link_role role,
                          struct uct_link **slot);
@@ -320,6 +324,13 @@ void ucp_link_disconnect(struct uct_link **slot, ucs_status_t status);
 /* Lists every link of the endpoint, the one for messages first. */
 unsigned ucp_ep_links(const struct ucp_ep *ep, struct uct_link *links[UCP_LINKS_MAX]);
 uct_handler ucp_on_intro, ucp_on_move, ucp_on_retired, ucp_on_moved;
+
+/* watch.c */
+
+void ucp_watch_start(struct ucp_ep *ep);
+/* Takes the next step, when no transport is running. */
+void ucp_watch(struct ucp_ep *ep);
+void ucp_watch_hang_up(struct ucp_ep *ep);
 
 /* failover.c */
 

@@ -188,6 +188,13 @@ bool ucp_ep_equip(struct ucp_ep *ep)
     return ep->work->ep;
 }
 
+void ucp_ep_unequip(struct ucp_ep *ep)
+{
+    if (ep->work->ep)
+        free(ep->work);
+    ep->work = &ep->worker->no_work;
+}
+
 bool ucp_ep_publish(struct ucp_ep *ep)
 {
     char name[UCP_ENTITY_NAME_MAX];
@@ -219,8 +226,7 @@ void ucp_ep_free(struct ucp_ep *ep)
     ucp_handshake_free(ep->handshake);
     ucs_unpublish(ep->record);
     free(ep->work->assembly);
-    if (ep->work->ep)
-        free(ep->work);
+    ucp_ep_unequip(ep);
     free(ep->name);
     free(ep);
 }
@@ -361,7 +367,7 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
         ucp_stream_update(ep);
         if (ep->flags & UCP_EP_ENDED)
             ucp_ep_report_failure(ep);
-        ucp_ep_watch(ep);
+        ucp_watch_start(ep);
         *result = ep;
     } else {
         worker->record->endpoints_refused++;
@@ -378,7 +384,7 @@ ucs_status_ptr_t ucp_ep_modify_nb(ucp_ep_h ep, const ucp_ep_params_t *params)
             ucs_fail(UCS_ERR_INVALID_PARAM, "an endpoint's peer and error mode cannot be changed"));
     ucp_worker_enter(ep->worker);
     apply_params(ep, params);
-    ucp_ep_watch(ep);
+    ucp_watch_start(ep);
     ucp_worker_leave(ep->worker);
     return NULL;
 }

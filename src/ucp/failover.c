@@ -19,6 +19,7 @@
 #define STAGGER (100 * UCS_MILLISECOND)
 #define LONGEST_PAUSE (4 * UCS_SECOND) /* between tries to win a lost path back */
 #define SCOUT_WAIT (2 * STAGGER)
+#define SUSPENSION UCS_SECOND /* so long a gap in the search means that we were stopped */
 
 enum {
     CANDIDATES = 12,
@@ -54,6 +55,8 @@ struct ucp_failover {
     bool hopeful;          /* a dial of this round failed in a way that may pass */
     unsigned next_iface;
     uint64_t next_dial, pause, deadline;
+    uint64_t last_search, first_scout;
+    uint32_t vigil; /* at the peer's beacon, once the deadline has passed */
     ucs_status_t verdict;
     struct receipts ours, theirs;
     char cause[80];
@@ -160,6 +163,8 @@ static void begin(struct ucp_ep *ep, struct ucp_failover *failover)
     failover->next_iface = 0;
     failover->next_dial = now + (leads(ep) ? 0 : STAGGER);
     failover->deadline = now + patience(ep);
+    failover->last_search = now;
+    failover->vigil = 0;
     snprintf(failover->cause, sizeof(failover->cause), "%.79s", ep->record->last_error);
     ucp_ep_update_limit(ep);
     ucp_ep_describe(ep);
@@ -178,13 +183,20 @@ struct uct_link **ucp_failover_free_slot(struct ucp_ep *ep)
 }
 
 /* The adapter's atomics exclude only each other, so they must not move to another. */
-static bool can_rescue(const struct ucp_ep *ep, const struct uct_iface *iface)
+static bool is_bound_to(const struct ucp_ep *ep, const struct uct_iface *iface)
+{
+    return ep->worker->context->config.atomic_mode == UCS_ATOMIC_DEVICE && iface->atomics;
+}
+
+static bool is_worth_dialling(const struct ucp_ep *ep, const struct uct_iface *iface,
+                              enum ucp_link_role role)
 {
     const struct uct_transport *transport = iface->transport;
 
-    if (ep->worker->context->config.atomic_mode == UCS_ATOMIC_DEVICE && ep->link &&
-        ep->link->iface->atomics)
+    if (role == UCP_LINK_RESCUE && ep->link && is_bound_to(ep, ep->link->iface))
         return iface == ep->link->iface;
+    if (role == UCP_LINK_SCOUT && transport == ep->link->transport)
+        return true;
     return transport->send && !uct_is_local(transport->id) &&
            (transport->salvage || !transport->rma);
 }
@@ -211,7 +223,7 @@ static bool dial(struct ucp_ep *ep, struct uct_iface *iface, enum ucp_link_role 
     struct uct_link **slot = ucp_failover_free_slot(ep);
     struct ucp_remote_iface remote;
 
-    if (!slot || candidate_on(failover, iface) || !can_rescue(ep, iface) ||
+    if (!slot || candidate_on(failover, iface) || !is_worth_dialling(ep, iface, role) ||
         !ucp_address_match(ep->worker, iface, ep->peer->address, &remote))
         return false;
 
@@ -255,6 +267,30 @@ static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
     return NULL;
 }
 
+static bool is_vouched_for(const struct ucp_failover *failover)
+{
+    for (unsigned i = 0; i < CANDIDATES; i++)
+        if (failover->candidates[i] && failover->candidates[i]->status == UCS_OK &&
+            failover->candidates[i]->vouched)
+            return true;
+    return false;
+}
+
+/* Time does not run out while we are stopped, or while the peer is known to be. */
+static bool is_out_of_time(const struct ucp_ep *ep, uint64_t now)
+{
+    struct ucp_failover *failover = ep->work->failover;
+
+    if (failover->chosen || best_candidate(ep, 0) || is_vouched_for(failover) ||
+        now - failover->last_search > SUSPENSION) {
+        failover->deadline = now + patience(ep);
+        failover->vigil = 0;
+    }
+    failover->last_search = now;
+    return now >= failover->deadline &&
+           !ucs_beacon_is_still(&ep->worker->beacon, ep->peer->uid, &failover->vigil);
+}
+
 /* Dials each iface in turn, round after round. An error ends the search. */
 static ucs_status_t search(struct ucp_ep *ep)
 {
@@ -263,13 +299,10 @@ static ucs_status_t search(struct ucp_ep *ep)
     const unsigned pending = prune(failover);
     const uint64_t now = ucs_now();
 
-    /* A ready link shows that the peer lives, however long it takes to answer. */
-    if (failover->chosen || best_candidate(ep, 0))
-        failover->deadline = now + patience(ep);
+    if (is_out_of_time(ep, now))
+        return UCS_ERR_ENDPOINT_TIMEOUT;
     if (failover->chosen || best_candidate(ep, WORKS_BOTH_WAYS))
         return UCS_OK;
-    if (now >= failover->deadline)
-        return UCS_ERR_ENDPOINT_TIMEOUT;
     if (now < failover->next_dial || !ep->peer->address)
         return UCS_OK;
     failover->next_dial = now + STAGGER;
@@ -502,6 +535,13 @@ static void notice_rails(struct ucp_ep *ep)
     }
 }
 
+/* An endpoint that could not move back, or whose atomics would move, is slow to leave its path. */
+static uint64_t scout_wait(const struct ucp_ep *ep, const struct uct_iface *iface)
+{
+    return iface->transport->salvage && !is_bound_to(ep, iface) ? SCOUT_WAIT
+                                                                : MAX(patience(ep) / 8, SCOUT_WAIT);
+}
+
 /*
  * A first dial goes unanswered if the peer's port is down, but also if the peer is slow or stopped.
  * So it is given up only once the peer has answered on another path, and some time after that.
@@ -513,25 +553,34 @@ static void scout(struct ucp_ep *ep)
 
     if (now < work->deadline)
         return ucp_ep_attend_at(ep, work->deadline);
-    for (unsigned i = work->next_iface; i < ep->worker->iface_count && failover_of(ep); i++) {
+    if (!failover_of(ep))
+        return;
+    if (!work->failover->first_scout)
+        work->failover->first_scout = now;
+    ep->link->vouched = is_vouched_for(work->failover);
+    work->deadline = now + SCOUT_WAIT;
+    for (unsigned i = work->next_iface; i < ep->worker->iface_count; i++) {
         struct uct_link *link = candidate_on(work->failover, ep->worker->ifaces[i]);
 
         if (!link) {
             dial(ep, ep->worker->ifaces[i], UCP_LINK_SCOUT);
         } else if (link->marks & CAME_BACK) {
             work->next_iface = (uint8_t)i;
-            return ep->link->transport->halt(ep->link);
+            if (ep->link->transport->halt)
+                return ep->link->transport->halt(ep->link);
+            return ep->worker->host.failed(ep->link, UCS_ERR_ENDPOINT_TIMEOUT,
+                                           "the peer answers only on another path");
         } else if (link->status == UCS_ERR_ALREADY_EXISTS) {
             link->marks |= CAME_BACK;
+            work->deadline = now + scout_wait(ep, ep->link->iface);
         }
     }
-    work->deadline = now + SCOUT_WAIT;
     ucp_ep_attend_at(ep, work->deadline);
 }
 
-static bool awaits_answer(const struct uct_link *link)
+static bool awaits_answer(const struct ucp_ep *ep)
 {
-    return link && !link->ready && link->status == UCS_OK && link->transport->halt;
+    return ep->link && !ep->link->ready && ep->link->status == UCS_OK && ep->work->deadline;
 }
 
 static bool has_heard_end(const struct uct_link *link)
@@ -554,7 +603,7 @@ ucs_status_t ucp_failover_advance(struct ucp_ep *ep)
     if (!(ep->flags & UCP_EP_RECOVERING)) {
         if (!must_begin(ep)) {
             notice_rails(ep);
-            if (awaits_answer(ep->link))
+            if (awaits_answer(ep))
                 scout(ep);
             else if (ep->work->failover)
                 restore(ep);
@@ -632,14 +681,32 @@ void ucp_on_resume(struct uct_link *link, unsigned type, uint64_t word, const vo
 
 /* An endpoint's first link */
 
+/* The other paths have been tried beside the first, so their timeouts need not be waited out too.
+ */
+static bool scouts_found_nobody(const struct ucp_ep *ep)
+{
+    const struct ucp_failover *failover = ep->work->failover;
+
+    if (!failover || !failover->first_scout || ucs_now() - failover->first_scout < patience(ep))
+        return false;
+    for (unsigned i = 0; i < CANDIDATES; i++)
+        if (failover->candidates[i] && failover->candidates[i]->status == UCS_ERR_ALREADY_EXISTS)
+            return false;
+    return !is_vouched_for(failover);
+}
+
 void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status)
 {
-    if (!iface->transport->salvage)
+    if (uct_is_local(iface->transport->id))
         return;
-    ep->work->deadline = status == UCS_OK ? ucs_now() + SCOUT_WAIT : 0;
-    if (status == UCS_OK)
+    ep->work->deadline = 0;
+    if (status == UCS_OK && ep->work->next_iface < ep->worker->iface_count) {
+        ep->work->deadline = ucs_now() + scout_wait(ep, iface);
         ucp_ep_attend_at(ep, ep->work->deadline);
-    if (status != UCS_ERR_ENDPOINT_TIMEOUT || !failover_of(ep))
+    }
+    if (status == UCS_ERR_UNREACHABLE && scouts_found_nobody(ep))
+        ep->work->next_iface = (uint8_t)ep->worker->iface_count;
+    if (status != UCS_ERR_ENDPOINT_TIMEOUT || !iface->transport->salvage || !failover_of(ep))
         return;
     ep->work->failover->hopeful = true;
     ep->work->failover->next_dial = ucs_now() + STAGGER;

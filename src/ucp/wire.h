@@ -7,7 +7,7 @@
 #pragma GCC visibility push(hidden)
 
 enum {
-    UCP_WIRE_VERSION = 1,
+    UCP_WIRE_VERSION = 2,
     UCP_ADDRESS_MAGIC = 0xa7f7,
     UCP_HELLO_MAGIC = 0x48f7,
     UCP_RKEY_MAGIC = 0x4bf7,

@@ -4,13 +4,10 @@
  */
 #include "ucp/core.h"
 
-#include "ucs/beacon.h"
-
 #include <stdlib.h>
 
 /* How long to wait for the last messages on one link once the other has ended. */
 #define GRACE (500 * UCS_MILLISECOND)
-#define WATCH_INTERVAL (200 * UCS_MILLISECOND)
 
 void ucp_ep_attend(struct ucp_ep *ep)
 {
@@ -44,6 +41,8 @@ unsigned ucp_ep_links(const struct ucp_ep *ep, struct uct_link *links[UCP_LINKS_
 
 static void note_reason(struct ucp_ep *ep, const struct uct_iface *iface, const char *reason)
 {
+    if (!ep->record)
+        return;
     snprintf(ep->record->last_error, sizeof(ep->record->last_error), "%s/%s: %s",
              uct_transport_names[iface->transport->id], iface->device->name, reason);
     ucs_debug("worker %s: %s", ep->worker->name, ep->record->last_error);
@@ -191,48 +190,6 @@ void ucp_ep_connect(struct ucp_ep *ep)
         dial_next(ep, UCS_ERR_UNREACHABLE);
 }
 
-/* Watching the peer of an unused endpoint */
-
-enum sighting {
-    UNSEEN, /* it is on another network, or ended before we looked */
-    SEEN,
-    MISSED, /* once: a link that it dialled before it ended may still wait to be accepted */
-    GONE
-};
-
-static enum sighting look_for(const struct ucp_worker *worker, const struct ucp_peer *peer)
-{
-    const enum ucs_beacon beacon = ucs_beacon_look(worker->beacon, peer->uid, NULL, 0);
-
-    if (beacon == UCS_BEACON_LIT)
-        return SEEN;
-    if (beacon == UCS_BEACON_UNKNOWN || peer->sighting == UNSEEN)
-        return UNSEEN;
-    return peer->sighting == SEEN ? MISSED : GONE;
-}
-
-/* A beacon costs no descriptor, and one look serves all the endpoints to a peer. */
-void ucp_ep_watch(struct ucp_ep *ep)
-{
-    struct ucp_peer *peer = ep->peer;
-
-    if (ep->record || ep->status != UCS_OK || !ep->on_error ||
-        (ep->flags & (UCP_EP_PEER_ERRORS | UCP_EP_CLOSED)) != UCP_EP_PEER_ERRORS)
-        return;
-
-    const uint64_t round = ucs_now() / WATCH_INTERVAL;
-
-    if (peer->sighting == UNSEEN || peer->last_look != (uint8_t)round)
-        peer->sighting = look_for(ep->worker, peer);
-    peer->last_look = (uint8_t)round;
-    if (peer->sighting == UNSEEN)
-        ucp_ep_connect(ep);
-    else if (peer->sighting == GONE)
-        ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET, "its worker has ended");
-    else
-        ucp_ep_attend_at(ep, (round + 1) * WATCH_INTERVAL);
-}
-
 /* Upcalls */
 
 static struct ucp_ep *find_pair(const struct ucp_peer *peer, const struct ucp_hello *hello)
@@ -309,6 +266,9 @@ static void on_ready(struct uct_link *link)
 {
     struct ucp_ep *ep = link->owner;
 
+    /* No correct peer accepts a scout, but now its messages may come, and they are counted. */
+    if (link->role == UCP_LINK_SCOUT && ucp_ep_publish(ep))
+        ucp_ep_fail(ep, UCS_ERR_IO_ERROR, "it accepted a link that it must refuse");
     if (link == ep->link)
         start_using_link(ep);
     ucp_ep_attend(ep);
@@ -489,7 +449,7 @@ static void advance(struct ucp_ep *ep)
         give_up_dialling(ep);
     else if (!ep->link && ep->record && !ucp_handshake_is_pending(ep))
         dial_next(ep, UCS_ERR_UNREACHABLE);
-    ucp_ep_watch(ep);
+    ucp_watch(ep);
     if (ep->status != UCS_OK)
         return;
     if (!ep->link && ep->work->deadline) {

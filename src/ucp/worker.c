@@ -1,6 +1,5 @@
 #include "ucp/core.h"
 
-#include "ucs/beacon.h"
 #include "ucs/process.h"
 
 #include <stdlib.h>
@@ -93,12 +92,13 @@ static ucs_status_t start(struct ucp_worker *worker, const ucp_worker_params_t *
     worker->host.record = worker->record;
     snprintf(worker->record->thread_mode, sizeof(worker->record->thread_mode), "%s",
              thread_modes[worker->thread_mode]);
-    if ((status = ucs_poller_open(&worker->poller)) != UCS_OK ||
-        (status = ucs_timer_open(&worker->timer, &worker->poller, timer_expired)) != UCS_OK ||
+    if ((status = ucs_poller_open(&worker->poller)) != UCS_OK)
+        return status;
+    ucs_beacon_light(&worker->beacon, worker->host.uid, worker->host.config, &worker->poller);
+    if ((status = ucs_timer_open(&worker->timer, &worker->poller, timer_expired)) != UCS_OK ||
         (status = ucp_wakeup_open(worker, params)) != UCS_OK ||
         (status = open_ifaces(worker)) != UCS_OK)
         return status;
-    worker->beacon = ucs_beacon_light(worker->host.uid, NULL, 0);
     worker->address = ucp_address_pack(worker, false);
     if (!worker->address)
         return UCS_ERR_NO_MEMORY;
@@ -121,13 +121,13 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         .host = {.handlers = ucp_handlers,
                  .config = &context->config,
                  .poller = &worker->poller,
+                 .beacon = &worker->beacon,
                  .uid = (uint64_t)context->id << 32 | context->next_worker++,
                  .may_sleep = context->features & UCP_FEATURE_WAKEUP,
                  .place = ucp_place_data,
                  .poll_soon = poll_soon},
         .poller.fd = -1,
         .timer.watch.fd = -1,
-        .beacon = -1,
         .event_fd = -1,
         .signal_fd = -1,
         .context = context,
@@ -182,7 +182,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
 
         iface->transport->close(iface);
     }
-    ucs_close_fd(worker->beacon);
+    ucs_beacon_release(&worker->beacon);
     ucp_wakeup_close(worker);
     ucs_poller_drop(&worker->poller, &worker->timer.watch);
     ucs_poller_close(&worker->poller);

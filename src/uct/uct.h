@@ -22,6 +22,7 @@
 #ifndef UCT_H
 #define UCT_H
 
+#include "ucs/beacon.h"
 #include "ucs/config.h"
 #include "ucs/list.h"
 #include "ucs/poller.h"
@@ -137,8 +138,9 @@ struct uct_host {
     uct_handler *const *handlers; /* see uct_deliver */
     const struct ucs_config *config;
     struct ucs_poller *poller; /* polled only every few hundred calls, unless a transport does it */
-    const void *record;        /* the worker's published counters, parent of each iface's */
-    uint64_t uid;              /* random, public, and different for every worker */
+    struct ucs_beacon *beacon;
+    const void *record; /* the worker's published counters, parent of each iface's */
+    uint64_t uid;       /* random, public, and different for every worker */
     /*
      * The application is away and enough is queued for it. Start to deliver no more messages, nor
      * let them make arm busy, but keep sending and keep showing signs of life. It is only ever set
@@ -216,6 +218,11 @@ struct uct_link {
     bool ready;      /* it has reached the peer; until then it refuses all work */
     bool rma;        /* rma works on it; may change at any time */
     bool rma_by_cpu; /* so messages may well carry bulk data faster */
+    /*
+     * The peer lives, so a dial waits however long it takes to answer. A transport sets this once
+     * the peer's kernel has taken the call, and the host passes it on to other dials.
+     */
+    bool vouched;
     /* The host's. */
     uint64_t remote_domain;
     uint8_t role, marks;

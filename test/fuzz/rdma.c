@@ -191,13 +191,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 /* The port, then a QP number and a place. */
 static uint8_t pack_iface(uint8_t *address)
 {
-    return (uint8_t)(ib_address_pack(&port, address) + 7);
+    return (uint8_t)(ib_address_pack(&port, address) + 3 + UCS_PLACE_SIZE);
 }
 
 static void add_greeting(enum ib_greeting_kind kind, unsigned link, enum ucp_link_role role,
                          uint64_t peer)
 {
-    struct ib_greeting greeting = {.version = 1,
+    struct ib_greeting greeting = {.version = IB_GREETING_VERSION,
                                    .kind = kind,
                                    .transport = UCT_RC_VERBS,
                                    .status = kind == IB_GOODBYE ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK,

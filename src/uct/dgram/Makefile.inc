@@ -7,8 +7,6 @@ libweft_dgram_la_SOURCES = \
 	src/uct/dgram/iface.c \
 	src/uct/dgram/iface.h \
 	src/uct/dgram/internal.h \
-	src/uct/dgram/presence.c \
-	src/uct/dgram/presence.h \
 	src/uct/dgram/queue.c \
 	src/uct/dgram/receive.c \
 	src/uct/dgram/recovery.c \

@@ -130,8 +130,7 @@ struct uct_dgram_link *uct_dgram_new_link(struct uct_dgram *engine, const struct
                                     .token = engine->next_slot,
                                     .ack_at = UCT_DGRAM_NEVER,
                                     .retry_at = UCT_DGRAM_NEVER,
-                                    .queue.limit = UCT_DGRAM_SPAN,
-                                    .knock_fd = -1};
+                                    .queue.limit = UCT_DGRAM_SPAN};
     uct_dgram_new_epoch(link);
     uct_link_init(&link->base, &engine->base, dial);
     link->base.max_message = UCT_DGRAM_MAX_MESSAGE;
@@ -293,28 +292,22 @@ static void check_life(struct uct_dgram_link *link)
     const struct uct_dgram *engine = uct_dgram_of(link);
     const uint64_t limit = MAX(engine->base.host->config->peer_timeout / UCT_DGRAM_TICK, 2);
     const uint32_t silence = link->silent_ticks++;
-    const bool neighbour = uct_dgram_is_neighbour(link);
-    /* Where the kernel will not say that a peer on this host has ended, a bounced probe may. */
-    const bool unseen = link->same_host && !neighbour && !link->enrolled;
-    const uint64_t patience = unseen ? 1 : MIN(KEEPALIVE_TICKS, limit / 4);
+    const enum uct_dgram_presence presence = silence > 0 && uct_dgram_is_neighbour(link)
+                                                 ? engine->setup.presence(link, silence > limit / 2)
+                                                 : UCT_DGRAM_RUNNING;
 
-    if (link->enrolled && silence > 0 && !engine->setup.enrolled(link))
+    if (presence == UCT_DGRAM_GONE)
         return lose_peer(link, UCS_ERR_CONNECTION_RESET, "has exited");
-    if (neighbour && silence > 0) {
-        const enum uct_dgram_presence presence = engine->setup.presence(link, silence > limit / 2);
-
-        if (presence == UCT_DGRAM_GONE)
-            return lose_peer(link, UCS_ERR_CONNECTION_RESET, "has exited");
-        link->running_ticks = presence == UCT_DGRAM_RUNNING ? link->running_ticks + 1 : 0;
-    }
+    if (link->base.vouched && !link->base.ready)
+        link->silent_ticks = 0;
     link->losing_ticks += link->recovery.losing;
     link->recovery.losing = false;
     if (link->losing_ticks > limit)
         lose_peer(link, UCS_ERR_ENDPOINT_TIMEOUT,
                   "answers, but no data has reached it for WEFT_PEER_TIMEOUT; check the MTU");
-    else if (silence >= limit && (!neighbour || link->running_ticks > TICKS_PER_SECOND))
+    else if (silence >= limit && presence == UCT_DGRAM_RUNNING)
         lose_peer(link, UCS_ERR_ENDPOINT_TIMEOUT, "has been silent for WEFT_PEER_TIMEOUT");
-    else if (link->state == UCT_DGRAM_OPEN && silence >= MAX(patience, 1))
+    else if (link->state == UCT_DGRAM_OPEN && silence >= MAX(MIN(KEEPALIVE_TICKS, limit / 4), 1))
         uct_dgram_probe(link);
 }
 

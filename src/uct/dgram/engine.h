@@ -65,10 +65,7 @@ struct uct_dgram_setup {
     const struct uct_dgram_driver *driver;
     /* Looks for a peer that has our `place`. Only if `suspect` need it tell whether it runs. */
     enum uct_dgram_presence (*presence)(struct uct_dgram_link *link, bool suspect);
-    /* Whether a peer on our host is on its roll. One that has been, and is not, has ended. */
-    bool (*enrolled)(const struct uct_dgram_link *link);
     struct uct_dgram_identity identity;
-    uint64_t host;
     uint32_t capacity;      /* see the greeting */
     uint32_t packet_cost;   /* the least that a packet takes out of a receiver's capacity */
     uint32_t train_packets; /* the most in one train */
@@ -158,15 +155,13 @@ struct uct_dgram_link {
     struct uct_dgram_path path;
     struct uct_dgram_dialling *dialling;
     struct uct_dgram_identity peer;
-    bool same_host;
-    bool enrolled; /* the peer was, when we met it */
-    bool asking;   /* the next packet asks for an ack */
-    uint32_t silent_ticks, running_ticks, shrunk_ticks, losing_ticks, attempts;
+    uint64_t peer_uid;
+    bool asking; /* the next packet asks for an ack */
+    uint32_t silent_ticks, shrunk_ticks, losing_ticks, attempts;
     ucs_status_t end_status;
     const char *end_cause;
     /* The iface's own. */
-    uint32_t round;
-    int knock_fd;
+    uint32_t round, vigil;
 };
 
 static inline struct uct_dgram *uct_dgram_of(const struct uct_dgram_link *link)

@@ -34,7 +34,7 @@ static struct uct_dgram_control greet(const struct uct_dgram_link *link, enum uc
                                       .sender = link->token,
                                       .greeting = {.magic = UCT_DGRAM_MAGIC,
                                                    .identity = setup->identity,
-                                                   .host = setup->host,
+                                                   .uid = uct_dgram_of(link)->base.host->uid,
                                                    .wanted = link->peer.instance,
                                                    .candidate = candidate,
                                                    .mtu = (uint32_t)mtu,
@@ -43,13 +43,10 @@ static struct uct_dgram_control greet(const struct uct_dgram_link *link, enum uc
 
 static void meet(struct uct_dgram_link *link, const struct uct_dgram_control *packet)
 {
-    const struct uct_dgram_setup *setup = &uct_dgram_of(link)->setup;
-
     link->peer_token = packet->sender;
     link->peer = packet->greeting.identity;
     link->peer_mtu = packet->greeting.mtu;
-    link->same_host = packet->greeting.host == setup->host;
-    link->enrolled = link->same_host && !uct_dgram_is_neighbour(link) && setup->enrolled(link);
+    link->peer_uid = packet->greeting.uid;
     link->recovery.capacity = packet->greeting.capacity;
 }
 
@@ -145,6 +142,7 @@ ucs_status_t uct_dgram_connect(struct uct_dgram *engine, const struct uct_dial *
     *kept = dialling;
     link->dialling = kept;
     link->peer = *peer;
+    link->peer_uid = dial->uid;
     link->path = kept->candidates[0].path;
     enter(link, UCT_DGRAM_DIALLING);
     *result = &link->base;

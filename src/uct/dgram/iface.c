@@ -1,7 +1,7 @@
 #include "uct/dgram/iface.h"
 
 #include "ucs/log.h"
-#include "uct/dgram/presence.h"
+#include "ucs/process.h"
 
 #include <inttypes.h>
 
@@ -171,7 +171,6 @@ ucs_status_t uct_dgram_iface_connect(struct uct_iface *base, const struct uct_di
 
 void uct_dgram_iface_disconnect(struct uct_link *base, ucs_status_t status)
 {
-    ucs_close_fd(uct_dgram_link_of(base)->knock_fd);
     uct_dgram_disconnect(uct_dgram_link_of(base), status, ucs_now());
 }
 
@@ -187,9 +186,17 @@ void uct_dgram_iface_describe(const struct uct_link *base, FILE *stream)
                 (double)counters->rtt / UCS_MICROSECOND, counters->retransmissions);
 }
 
-static bool enrolled(const struct uct_dgram_link *link)
+static enum uct_dgram_presence presence(struct uct_dgram_link *link, bool suspect)
 {
-    return uct_dgram_on_roll(uct_dgram_iface_of(link->base.iface)->roll, link->peer.instance);
+    const struct ucs_beacon *beacon = link->base.iface->host->beacon;
+
+    if (ucs_beacon_look(beacon, link->peer_uid) == UCS_LIGHT_OUT)
+        return UCT_DGRAM_GONE;
+    if (!suspect)
+        link->vigil = 0;
+    return !suspect || ucs_beacon_is_still(beacon, link->peer_uid, &link->vigil)
+               ? UCT_DGRAM_PRESENT
+               : UCT_DGRAM_RUNNING;
 }
 
 ucs_status_t uct_dgram_iface_open(struct uct_dgram_iface *iface,
@@ -198,16 +205,14 @@ ucs_status_t uct_dgram_iface_open(struct uct_dgram_iface *iface,
 {
     struct uct_iface *base = &iface->engine.base;
     char name[2 * UCT_NAME_MAX];
-    const ucs_status_t status = ucs_timer_open(&iface->timer, base->host->poller, timer_expired);
+    ucs_status_t status = ucs_beacon_start_pulse(base->host->beacon);
 
-    if (status != UCS_OK)
+    if (status != UCS_OK ||
+        (status = ucs_timer_open(&iface->timer, base->host->poller, timer_expired)) != UCS_OK)
         return status;
-    uct_dgram_presence_open(&iface->presence, base->host->poller, &setup.identity);
-    iface->roll = uct_dgram_enrol(setup.identity.instance);
+    setup.identity = (struct uct_dgram_identity){base->host->beacon->place, (uint32_t)ucs_random()};
     setup.driver = &ops->driver;
-    setup.enrolled = enrolled;
-    setup.presence = uct_dgram_presence_check;
-    setup.host = ucs_host_id();
+    setup.presence = presence;
     iface->ops = ops;
     iface->round = 1;
     iface->polling = iface->refused = false;
@@ -223,7 +228,5 @@ ucs_status_t uct_dgram_iface_open(struct uct_dgram_iface *iface,
 void uct_dgram_iface_close(struct uct_dgram_iface *iface)
 {
     uct_dgram_cleanup(&iface->engine);
-    ucs_close_fd(iface->roll);
-    ucs_poller_drop(iface->engine.base.host->poller, &iface->presence);
     ucs_poller_drop(iface->engine.base.host->poller, &iface->timer.watch);
 }

@@ -22,8 +22,6 @@ struct uct_dgram_iface {
     struct uct_dgram engine;
     const struct uct_dgram_device_ops *ops;
     struct ucs_timer timer;
-    struct ucs_watch presence;
-    int roll;
     uint32_t round; /* counts polls */
     bool polling;
     bool refused; /* some work, since the last poll */

@@ -28,7 +28,7 @@ void uct_dgram_end(struct uct_dgram_link *link, ucs_status_t status, const char 
 /* In our network namespace. */
 static inline bool uct_dgram_is_neighbour(const struct uct_dgram_link *link)
 {
-    return link->peer.place && link->peer.place == uct_dgram_of(link)->setup.identity.place;
+    return link->peer.place == uct_dgram_of(link)->setup.identity.place;
 }
 
 /* `timer` is the link's ack_at or retry_at. */

@@ -9,7 +9,7 @@
 #include "uct/uct.h"
 
 enum {
-    UCT_DGRAM_MAGIC = 0x01644657, /* the top byte is the version */
+    UCT_DGRAM_MAGIC = 0x02644657, /* the top byte is the version */
     UCT_DGRAM_MIN_PACKET = 512,
     UCT_DGRAM_MAX_TRAIN = 65408, /* bytes in one packet, or in a train: what one GSO call takes */
     UCT_DGRAM_MAX_RANGES = 56,   /* as many as fit in the smallest packet */
@@ -52,14 +52,14 @@ struct uct_dgram_range {
 
 /* Names an iface. It begins every address. */
 struct uct_dgram_identity {
-    uint64_t place; /* equal where two ifaces can see each other's presence; else 0 */
+    uint64_t place; /* of its worker's beacon */
     uint32_t instance;
 } __attribute__((packed));
 
 struct uct_dgram_greeting {
     uint32_t magic;
     struct uct_dgram_identity identity;
-    uint64_t host;
+    uint64_t uid;       /* of the worker */
     uint32_t wanted;    /* the instance that the dialler expects to reach */
     uint32_t candidate; /* which of its paths it tried */
     uint32_t mtu;

@@ -1,10 +1,7 @@
 #include "uct/ib/greeter.h"
 
-#include "ucs/beacon.h"
-
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -25,7 +22,6 @@ struct ib_greeter {
     struct ibv_mr *packets; /* those to send, then those to receive */
     struct ibv_ah *paths[SENDS];
     unsigned sent, completed;
-    int beacon;
 };
 
 static struct packet *packet_at(const struct ib_greeter *greeter, uint64_t index)
@@ -42,22 +38,13 @@ static bool post_receive(const struct ib_greeter *greeter, uint64_t index)
     return (errno = ibv_post_recv(greeter->qp, &request, &bad)) == 0;
 }
 
-static uint32_t own_place(uint64_t host_id)
-{
-    struct stat network;
-
-    if (stat("/proc/thread-self/ns/net", &network) != 0)
-        return (uint32_t)ucs_random();
-    return (uint32_t)(host_id ^ network.st_ino);
-}
-
 static void pack_address(struct ib_iface *iface)
 {
     const struct ib_peer *self = &iface->self;
     uint8_t *cursor = iface->base.address + ib_address_pack(&self->port, iface->base.address);
 
     cursor = mempcpy(cursor, &self->qp_num, QP_NUM_SIZE);
-    cursor = mempcpy(cursor, &self->place, sizeof(self->place));
+    cursor = mempcpy(cursor, &self->place, UCS_PLACE_SIZE);
     cursor = mempcpy(cursor, &self->kin, self->kin ? sizeof(self->kin) : 0);
     iface->base.address_length = (size_t)(cursor - iface->base.address);
 }
@@ -67,32 +54,26 @@ bool ib_peer_unpack(struct ib_peer *peer, const uint8_t *address, size_t length)
     *peer = (struct ib_peer){0};
 
     const size_t port = ib_address_unpack(&peer->port, address, length);
-    const size_t kin = port + QP_NUM_SIZE + sizeof(peer->place);
+    const size_t kin = port + QP_NUM_SIZE + UCS_PLACE_SIZE;
 
     if (!port || (length != kin && length != kin + sizeof(peer->kin)))
         return false;
     memcpy(&peer->qp_num, address + port, QP_NUM_SIZE);
-    memcpy(&peer->place, address + port + QP_NUM_SIZE, sizeof(peer->place));
+    memcpy(&peer->place, address + port + QP_NUM_SIZE, UCS_PLACE_SIZE);
     memcpy(&peer->kin, address + kin, length - kin);
     return true;
-}
-
-/* Without a beacon, the iface moves to a place of its own, where nobody looks for one. */
-static void light_beacon(struct ib_iface *iface)
-{
-    iface->greeter->beacon =
-        ucs_beacon_light(iface->base.host->uid, iface->base.address, iface->base.address_length);
-    if (iface->greeter->beacon >= 0)
-        return;
-    iface->self.place = (uint32_t)ucs_random();
-    pack_address(iface);
 }
 
 bool ib_peer_is_gone(const struct ib_link *link)
 {
     return link->peer.place == link->iface->self.place &&
-           ucs_beacon_look(link->iface->greeter->beacon, link->peer_uid, link->peer_address,
-                           link->peer_address_length) == UCS_BEACON_OUT;
+           ucs_beacon_look(link->iface->base.host->beacon, link->peer_uid) == UCS_LIGHT_OUT;
+}
+
+bool ib_peer_is_still(struct ib_link *link)
+{
+    return link->peer.place == link->iface->self.place &&
+           ucs_beacon_is_still(link->iface->base.host->beacon, link->peer_uid, &link->vigil);
 }
 
 bool ib_greeter_open(struct ib_iface *iface)
@@ -102,7 +83,6 @@ bool ib_greeter_open(struct ib_iface *iface)
 
     if (!greeter)
         return false;
-    greeter->beacon = -1;
     greeter->packets = ib_buffer_alloc(adapter, (SENDS + RECEIVES) * sizeof(struct packet));
     if (greeter->packets)
         greeter->cq =
@@ -123,9 +103,8 @@ bool ib_greeter_open(struct ib_iface *iface)
             return false;
     iface->self.port = iface->device->address;
     iface->self.qp_num = greeter->qp->qp_num;
-    iface->self.place = own_place(iface->host_id);
+    iface->self.place = iface->base.host->beacon->place;
     pack_address(iface);
-    light_beacon(iface);
     return (errno = ibv_req_notify_cq(greeter->cq, 0)) == 0;
 }
 
@@ -145,7 +124,6 @@ void ib_greeter_close(struct ib_iface *iface)
     if (greeter->cq)
         ibv_destroy_cq(greeter->cq);
     ib_buffer_free(greeter->packets);
-    ucs_close_fd(greeter->beacon);
     free(greeter);
 }
 

@@ -4,6 +4,10 @@
 
 #include "uct/ib/link.h"
 
+enum {
+    IB_GREETING_VERSION = 2
+};
+
 struct ib_greeting {
     uint8_t version, kind, transport;
     int8_t status; /* of a goodbye: why a request is refused, or that the link broke */
@@ -30,7 +34,8 @@ bool ib_greeter_send(struct ib_iface *iface, const struct ib_peer *peer,
                      const struct ib_greeting *greeting);
 
 bool ib_peer_unpack(struct ib_peer *peer, const uint8_t *address, size_t length);
-/* Whether the kernel can vouch that the iface is no more. It can for those of our own `place`. */
+/* What the peer's beacon shows, if it is in our own `place`. */
 bool ib_peer_is_gone(const struct ib_link *link);
+bool ib_peer_is_still(struct ib_link *link);
 
 #endif

@@ -9,17 +9,13 @@
 
 #include <errno.h>
 
-enum {
-    GREETING_VERSION = 1
-};
-
 #define FIRST_WAIT (10 * UCS_MILLISECOND)
 #define GOODBYE_WAIT (2 * UCS_SECOND)
 
 static struct ib_greeting compose(const struct ib_iface *iface, enum ib_greeting_kind kind,
                                   uint64_t token, uint64_t to_uid)
 {
-    struct ib_greeting greeting = {.version = GREETING_VERSION,
+    struct ib_greeting greeting = {.version = IB_GREETING_VERSION,
                                    .kind = (uint8_t)kind,
                                    .transport = (uint8_t)iface->base.transport->id,
                                    .address_length = (uint8_t)iface->base.address_length,
@@ -61,12 +57,17 @@ static void repeat(struct ib_link *link, uint64_t now)
     const uint64_t patience =
         parting && !link->iface->driver->shares_queues ? GOODBYE_WAIT : timeout;
 
+    if (link->base.vouched && !link->base.ready)
+        link->greeting_waited = MIN(link->greeting_waited, patience / 2);
+
+    const bool excused = link->greeting_waited >= patience / 2 && ib_peer_is_still(link);
+
     link->iface->record->greetings_repeated += link->greeting_waited != 0;
     link->greeting_due = now + wait + link->token % wait / 4; /* spread, for a crowd */
     if (ib_peer_is_gone(link))
         ib_link_fail(link, link->base.ready ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
                      "the peer's worker is gone");
-    else if (link->greeting_waited >= patience)
+    else if (link->greeting_waited >= patience && !excused)
         ib_link_fail(link, link->base.ready ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_ERR_UNREACHABLE,
                      "no answer within WEFT_PEER_TIMEOUT");
     else if (!say(link, link->greeting) && !parting)
@@ -90,7 +91,7 @@ static void send_if_due(struct ib_link *link, uint64_t now)
 void ib_greet(struct ib_link *link, enum ib_greeting_kind kind)
 {
     link->greeting = kind;
-    link->greeting_due = link->greeting_waited = 0;
+    link->greeting_due = link->greeting_waited = link->vigil = 0;
     ucs_list_detach(&link->talk);
     if (kind == IB_SILENCE) {
         if (!link->owned)
@@ -104,8 +105,6 @@ void ib_greet(struct ib_link *link, enum ib_greeting_kind kind)
 static void meet(struct ib_link *link, const uint8_t *address, size_t length, uint64_t uid)
 {
     ib_peer_unpack(&link->peer, address, length);
-    memcpy(link->peer_address, address, length);
-    link->peer_address_length = (uint8_t)length;
     link->peer_uid = uid;
 }
 
@@ -223,7 +222,8 @@ static void take(struct ib_iface *iface, const struct ib_greeting *greeting)
 {
     struct ib_peer peer;
 
-    if (greeting->version != GREETING_VERSION || greeting->address_length > IB_IFACE_ADDRESS_MAX ||
+    if (greeting->version != IB_GREETING_VERSION ||
+        greeting->address_length > IB_IFACE_ADDRESS_MAX ||
         !ib_peer_unpack(&peer, greeting->address, greeting->address_length) ||
         !ib_address_reaches(&iface->self.port, &peer.port)) {
         iface->record->strays++;

@@ -298,6 +298,8 @@ ucs_status_t ib_iface_open(struct uct_device *device, struct uct_host *host,
                  ? ucs_timer_open(&iface->timer, host->poller, expired)
                  : ib_device_error(iface->device, "create queues");
     if (status == UCS_OK)
+        status = ucs_beacon_start_pulse(host->beacon);
+    if (status == UCS_OK)
         *result = &iface->base;
     else
         ib_iface_close(&iface->base);

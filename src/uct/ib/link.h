@@ -55,8 +55,8 @@ struct ib_slot {
 /* Where a peer's iface is: its address, unpacked. */
 struct ib_peer {
     struct ib_address port;
+    uint64_t place;  /* of its worker's beacon */
     uint32_t qp_num; /* of its QP for greetings */
-    uint32_t place;  /* equal for ifaces that share a kernel and a network namespace */
     uint32_t kin;    /* only ifaces of equal kin connect */
 };
 
@@ -117,11 +117,11 @@ struct ib_link {
     struct ib_terms ours;
     struct ib_peer peer;
     uint64_t peer_uid;
-    uint8_t peer_address[IB_IFACE_ADDRESS_MAX], peer_address_length;
     uint64_t token; /* names the link in greetings; the two ends differ in the lowest bit */
     uint8_t hello[UCT_HELLO_SIZE];
     enum ib_greeting_kind greeting; /* the one that is repeated until it is answered */
     uint64_t greeting_due, greeting_waited;
+    uint32_t vigil; /* at the peer's beacon, while that greeting goes unanswered */
     struct ucs_list talk;
     LIST_ENTRY(ib_link) bucket;
 };

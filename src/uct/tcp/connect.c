@@ -78,6 +78,7 @@ static void give_up(struct attempt *attempt, ucs_status_t status, const char *ca
     const size_t length = strlen(dial->reason);
     char text[UCT_IP_TEXT];
 
+    dial->link->super.vouched = false;
     dial->status = length ? dial->status : status;
     snprintf(dial->reason + length, sizeof(dial->reason) - length, "%s%s: %s", length ? "; " : "",
              uct_ip_format(&dial->addresses[attempt - dial->attempts], text), cause);
@@ -109,8 +110,8 @@ static bool start_attempt(struct tcp_dial *dial)
         dial->open++;
         attempt->handshake.remote = tcp_tune_socket(iface, fd, address);
         if ((connect(fd, &address->any, uct_ip_length(address)) == 0 || errno == EINPROGRESS) &&
-            ucs_poller_watch(iface->super.host->poller, &attempt->handshake.watch, EPOLLIN) ==
-                UCS_OK)
+            ucs_poller_watch(iface->super.host->poller, &attempt->handshake.watch,
+                             EPOLLIN | EPOLLOUT) == UCS_OK)
             return true;
     }
     give_up_for(attempt, errno);
@@ -195,7 +196,10 @@ static void attempt_ready(struct ucs_watch *watch, uint32_t events)
     struct tcp_iface *iface = iface_of(attempt->dial);
     const int error = tcp_read_greeting(&attempt->handshake);
 
-    (void)events;
+    if (events & EPOLLOUT && (!error || error == EAGAIN)) {
+        attempt->dial->link->super.vouched = true;
+        ucs_poller_watch(iface->super.host->poller, watch, EPOLLIN);
+    }
     if (error == EAGAIN)
         return;
 

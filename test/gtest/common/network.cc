@@ -2,6 +2,7 @@
 
 #include <fstream>
 #include <sched.h>
+#include <sys/mount.h>
 #include <unistd.h>
 
 std::string shell(const std::string &commands)
@@ -33,6 +34,15 @@ static bool leave_network()
     return bool(map << "0 " + std::to_string(user) + " 1" << std::flush);
 }
 
+// Any other text will do for a boot id.
+static bool pretend_another_kernel()
+{
+    return unshare(CLONE_NEWNS) == 0 &&
+           mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+           mount("/proc/version", "/proc/sys/kernel/random/boot_id", nullptr, MS_BIND, nullptr) ==
+               0;
+}
+
 static void run_host(const NetworkHost &host, const Channel &other)
 {
     shell("ip link set lo up; ip link set wire up; " + host.setup);
@@ -50,16 +60,19 @@ static void run_host(const NetworkHost &host, const Channel &other)
 
 void NetworkTest::SetUp()
 {
-    if (!Child([](const Channel &) { _exit(!leave_network()); }).succeeded())
-        GTEST_SKIP() << "this user cannot make network namespaces";
+    if (!Child([](const Channel &) {
+             _exit(!leave_network() || !pretend_another_kernel());
+         }).succeeded())
+        GTEST_SKIP() << "this user cannot make network and mount namespaces";
 }
 
-void NetworkTest::two_hosts(const NetworkHost &first, const NetworkHost &second)
+void NetworkTest::two_hosts(const NetworkHost &first, const NetworkHost &second, Kernel kernel)
 {
     Child outer([&](const Channel &) {
         require(leave_network(), "a network namespace");
         Child inner([&](const Channel &parent) {
             require(leave_network(), "a second network namespace");
+            require(kernel == SHARED_KERNEL || pretend_another_kernel(), "another boot id");
             parent.tell();
             parent.listen();
             run_host(second, parent);

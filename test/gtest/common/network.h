@@ -9,13 +9,20 @@ struct NetworkHost {
     std::function<void(const Channel &other)> body;
 };
 
+// Two containers on one host share a kernel. Otherwise the second has another boot id.
+enum Kernel {
+    OWN_KERNEL,
+    SHARED_KERNEL
+};
+
 class NetworkTest : public testing::Test
 {
 protected:
     // Skips the test where namespaces are forbidden.
     void SetUp() override;
     // Runs both to their ends. Inside, UCX_NET_DEVICES allows every interface.
-    static void two_hosts(const NetworkHost &first, const NetworkHost &second);
+    static void two_hosts(const NetworkHost &first, const NetworkHost &second,
+                          Kernel kernel = OWN_KERNEL);
 };
 
 // The setups of two hosts that need nothing special.

@@ -60,11 +60,14 @@ static void name(const struct uct_dgram_path *path, char text[UCT_DGRAM_PATH_TEX
     snprintf(text, UCT_DGRAM_PATH_TEXT, "node %u", (unsigned)path->opaque[0]);
 }
 
-static bool enrolled(const struct uct_dgram_link *link)
+static enum uct_dgram_presence presence(struct uct_dgram_link *link, bool suspect)
 {
     const struct node *node = node_of(&link->base);
 
-    return node->calls->exists && node->calls->exists(node->context, link->peer.instance);
+    (void)suspect;
+    return !node->calls->exists || node->calls->exists(node->context, link->peer.instance)
+               ? UCT_DGRAM_RUNNING
+               : UCT_DGRAM_GONE;
 }
 
 static void deliver(struct uct_link *link, unsigned type, uint64_t word, const void *data,
@@ -103,9 +106,8 @@ struct node *node_open(const struct node_calls *calls, void *context, uint32_t i
 {
     static const struct uct_dgram_driver driver = {claim, transmit, path_mtu, name};
     const struct uct_dgram_setup setup = {.driver = &driver,
-                                          .enrolled = enrolled,
+                                          .presence = presence,
                                           .identity.instance = instance,
-                                          .host = calls->exists ? 0 : instance,
                                           .capacity = capacity,
                                           .packet_cost = mtu,
                                           .train_packets = 32};

@@ -10,6 +10,7 @@ test_gtest_gtest_ib_SOURCES = \
 	test/gtest/ib/endpoints.cc \
 	test/gtest/ib/inside.c \
 	test/gtest/ib/inside.h \
+	test/gtest/ib/silence.cc \
 	test/gtest/ib/transports.cc \
 	test/gtest/uct/host.cc
 endif

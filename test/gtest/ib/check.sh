@@ -15,6 +15,7 @@ on() {
 
 on 'Psn.*:Gga.*' --mtu 256,512,1024,2048,4096 --one-card
 on 'Doorbell.*:Traffic.*:Errors.*:Dc.*:Cards.*:Cache.*:Failover.*:Rails.*' --mtu 1024,1024
+on 'Silence.*' --adapters 2
 on 'Errors.*:Dc.Shares*:Traffic.Gathers*:Doorbell.Is*:Failover.Moves*:Footprint.*' --roce --adapters 2
 WEFT_TEST_NO_WC=1 on 'Doorbell.*' --without wc
 on 'Memlock.*' --memlock 64k

@@ -100,22 +100,65 @@ TEST_F(Network, ResetEndsOnlyItsOwnTransfers)
     survive(reset_connections);
 }
 
-TEST_F(Network, UnusedEndpointNoticesItsPeersEnd)
+class UnusedEndpoints : public NetworkTest
 {
-    auto survivor = [](const Channel &other) {
-        Node node;
-        Endpoint &ep = node.connect(other.listen(), HANDLED);
-        stderr_of([&] {
+protected:
+    // Several endpoints to one peer, which is stopped for a while before `fault` is done.
+    static void notice(Kernel kernel, const char *timeout,
+                       const std::function<void(Child &)> &fault)
+    {
+        auto near = [](const Channel &far) {
+            Node node;
+            const Bytes address = far.listen();
+            const size_t descriptors = open_descriptors();
+            std::vector<Endpoint *> eps(20);
+            for (Endpoint *&ep : eps)
+                ep = &node.connect(address, HANDLED);
+            hear(far);
+            progress_until([&] { return open_descriptors() == descriptors; }, "no socket");
+            EXPECT_EQ(std::string::npos, published_counters().find("last_error"));
+            stderr_of([&] {
+                for (const Endpoint *ep : eps)
+                    EXPECT_EQ(0, ep->errors);
+                far.tell();
+                for (const Endpoint *ep : eps)
+                    ep->wait_for_error();
+            });
+            far.tell();
+        };
+        auto far = [&](const Channel &other) {
+            Child peer([](const Channel &parent) {
+                const Node node;
+                parent.tell(node.address());
+                parent.listen();
+            });
+            other.tell(peer.listen());
+            peer.pause();
+            usleep(1200000);
+            peer.resume();
             other.tell();
-            ep.wait_for_error();
-        });
-    };
-    auto victim = [](const Channel &other) {
-        Node node;
-        other.tell(node.address());
-        hear(other);
-    };
-    two_hosts({FIRST_ADDRESS, survivor}, {SECOND_ADDRESS, victim});
+            other.listen();
+            fault(peer);
+            other.listen();
+        };
+        const ScopedEnv env(std::string("WEFT_PEER_TIMEOUT=") + timeout);
+        two_hosts({FIRST_ADDRESS, near}, {SECOND_ADDRESS, far}, kernel);
+    }
+};
+
+TEST_F(UnusedEndpoints, NoticeADeathOnAnotherHost)
+{
+    notice(OWN_KERNEL, "2s", [](Child &peer) { peer.kill(); });
+}
+
+TEST_F(UnusedEndpoints, NoticeACutWire)
+{
+    notice(OWN_KERNEL, "2s", [](Child &) { shell("ip link set wire down"); });
+}
+
+TEST_F(UnusedEndpoints, NoticeADeathInAnotherContainerWithoutCalling)
+{
+    notice(SHARED_KERNEL, "1000s", [](Child &peer) { peer.kill(); });
 }
 
 // Over udp no kernel answers for the peer, so its background thread has to.

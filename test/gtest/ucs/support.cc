@@ -10,6 +10,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <unistd.h>
+#include <utility>
 
 namespace
 {
@@ -249,6 +250,52 @@ TEST(Process, KeepsAForkedChildFromHoldingADescriptorOpen)
     pollfd event = {ends[0], POLLIN, 0};
     EXPECT_EQ(1, poll(&event, 1, 0));
     close(ends[0]);
+}
+
+struct Beacon : ucs_beacon {
+    explicit Beacon(uint64_t uid) : ucs_beacon()
+    {
+        require(ucs_poller_open(&events) == UCS_OK, "a poller");
+        ucs_beacon_light(this, uid, &settings, &events);
+        require(ucs_beacon_start_pulse(this) == UCS_OK, "a pulse");
+    }
+
+    ~Beacon()
+    {
+        ucs_beacon_release(this);
+        ucs_poller_close(&events);
+    }
+
+    ucs_config settings = {};
+    ucs_poller events = {};
+};
+
+TEST(Beacon, IsSeenByItsLockAloneUntilItGoesOut)
+{
+    const uint64_t uid = ucs_random();
+    const Beacon own(uid + 1);
+    {
+        Beacon peer(uid);
+        ucs_close_fd(std::exchange(peer.socket, -1));
+        EXPECT_EQ(own.place, peer.place);
+        EXPECT_EQ(UCS_LIGHT_ON, ucs_beacon_look(&own, uid));
+        EXPECT_EQ(UCS_LIGHT_OUT, ucs_beacon_look(&own, uid + 2));
+    }
+    uint32_t vigil = 0;
+    EXPECT_EQ(UCS_LIGHT_OUT, ucs_beacon_look(&own, uid));
+    EXPECT_FALSE(ucs_beacon_is_still(&own, uid, &vigil));
+}
+
+TEST(Beacon, IsStillUntilItsFourthPulseEvenAcrossTheWrap)
+{
+    const Beacon own(ucs_random());
+    Beacon peer(ucs_random());
+    for (int round = 0; round < 2100; round++) {
+        uint32_t vigil = 0;
+        for (int pulse = 0; pulse < 4; pulse++, peer.timer.expired(&peer.timer))
+            ASSERT_TRUE(ucs_beacon_is_still(&own, peer.uid, &vigil)) << round;
+        ASSERT_FALSE(ucs_beacon_is_still(&own, peer.uid, &vigil)) << round;
+    }
 }
 
 } // namespace

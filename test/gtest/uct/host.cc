@@ -103,7 +103,7 @@ static uct_device *choose(ucs_list *devices, const std::string &transport)
     return fallback;
 }
 
-Host::Host(const std::string &transport) : uct_host(), settings(), events(), devices()
+Host::Host(const std::string &transport) : uct_host(), settings(), events(), light(), devices()
 {
     static const std::vector<uct_handler *> table(UCT_TYPES, ::on_message);
     take_next_device();
@@ -115,6 +115,7 @@ Host::Host(const std::string &transport) : uct_host(), settings(), events(), dev
     config = &settings;
     poller = &events;
     uid = ucs_random();
+    ucs_beacon_light(beacon = &light, uid, config, poller);
     may_sleep = true;
     wake_types = ~0U;
     accept = on_hello;
@@ -136,6 +137,7 @@ Host::~Host()
         EXPECT_EQ(1U, each.calls) << "an operation outlived its link";
     iface->transport->close(iface);
     uct_devices_release(&devices);
+    ucs_beacon_release(beacon);
     ucs_poller_close(&events);
 }
 

@@ -93,6 +93,7 @@ public:
 private:
     ucs_config settings;
     ucs_poller events;
+    ucs_beacon light;
     ucs_list devices;
     unsigned polls = 0;
 };
