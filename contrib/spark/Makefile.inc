@@ -4,6 +4,7 @@ java_sources = \
 	contrib/spark/org/weft/ucp/Memory.java \
 	contrib/spark/org/weft/ucp/Message.java \
 	contrib/spark/org/weft/ucp/Native.java \
+	contrib/spark/org/weft/ucp/OpenFile.java \
 	contrib/spark/org/weft/ucp/Prefetcher.java \
 	contrib/spark/org/weft/ucp/Worker.java
 
@@ -14,9 +15,11 @@ spark_sources = \
 	contrib/spark/org/weft/spark/BufferPool.java \
 	contrib/spark/org/weft/spark/Connection.java \
 	contrib/spark/org/weft/spark/Fetch.java \
+	contrib/spark/org/weft/spark/FileCache.java \
 	contrib/spark/org/weft/spark/OnDriver.java \
 	contrib/spark/org/weft/spark/OnExecutor.java \
 	contrib/spark/org/weft/spark/Protocol.java \
+	contrib/spark/org/weft/spark/ShuffleIndex.java \
 	contrib/spark/org/weft/spark/Sink.java \
 	contrib/spark/org/weft/spark/WeftClient.java \
 	contrib/spark/org/weft/spark/WeftPlugin.java
@@ -64,6 +67,7 @@ contrib/spark/binding-tests.jar: $(binding_tests) share/weft/weft.jar
 
 module_LTLIBRARIES += lib/weft/libweft-java.la
 lib_weft_libweft_java_la_SOURCES = \
+	contrib/spark/jni/file.c \
 	contrib/spark/jni/jni_util.h \
 	contrib/spark/jni/memory.c \
 	contrib/spark/jni/worker.c
@@ -76,6 +80,7 @@ lib_weft_libweft_java_la_CFLAGS = $(AM_CFLAGS) -Wno-unused-parameter
 lib_weft_libweft_java_la_LDFLAGS = -module -avoid-version -Wl,-z,defs -Wl,lib/.libs/libucp.so \
 	-Wl,--disable-new-dtags -Wl,-rpath,'$$ORIGIN/..:$$ORIGIN/../..'
 EXTRA_lib_weft_libweft_java_la_DEPENDENCIES = lib/libucp.la
+contrib/spark/jni/lib_weft_libweft_java_la-file.lo \
 contrib/spark/jni/lib_weft_libweft_java_la-memory.lo \
 contrib/spark/jni/lib_weft_libweft_java_la-worker.lo: share/weft/weft.jar
 endif

@@ -49,6 +49,8 @@ public final class Benchmark {
             benchmark.cluster.executors();
             if (arguments[0].equals("fetch"))
                 benchmark.fetch();
+            else if (arguments[0].startsWith("fetch:"))
+                benchmark.fetch(Long.parseLong(arguments[0].substring("fetch:".length())));
             else
                 benchmark.job(arguments[0],
                               arguments[0].equals("sql") ? benchmark::sql : benchmark::bytes);
@@ -95,10 +97,11 @@ public final class Benchmark {
     }
 
     private JavaPairRDD<Integer, byte[]> shuffle(long bytes, int reducers) {
+        int length = (int)Math.min(VALUE, bytes / MAPS / reducers);
         return cluster.tasks(MAPS)
             .flatMapToPair(map -> {
-                byte[] value = randomBytes(VALUE);
-                return IntStream.range(0, (int)(bytes / VALUE / MAPS))
+                byte[] value = randomBytes(length);
+                return IntStream.range(0, (int)(bytes / length / MAPS))
                     .mapToObj(i -> new Tuple2<>(i, value))
                     .iterator();
             })
@@ -129,7 +132,13 @@ public final class Benchmark {
 
     private void fetch() throws Exception {
         fetch("3 MB", BYTES, REDUCERS);
-        fetch("64 KiB", (64L << 10) * MAPS * 200, 200);
+        fetch(64);
+    }
+
+    private void fetch(long blockKib) throws Exception {
+        long perReducer = (blockKib << 10) * MAPS;
+        int reducers = (int)Math.min(200, BYTES / perReducer);
+        fetch(blockKib + " KiB", perReducer * reducers, reducers);
     }
 
     private void fetch(String blockSize, long bytes, int reducers) throws Exception {
@@ -158,7 +167,8 @@ public final class Benchmark {
         var blocks = CollectionConverters.asJava(remote._2());
         String[] names = blocks.stream().map(block -> block._1().name()).toArray(String[] ::new);
         long blockSize = (Long)blocks.get(0)._2();
-        int perRequest = (int)(REQUEST / blockSize), inFlight = (int)(IN_FLIGHT / blockSize);
+        int perRequest = (int)Math.max(1, REQUEST / blockSize);
+        int inFlight = (int)Math.max(1, IN_FLIGHT / blockSize);
         Tally tally = new Tally(inFlight);
         long start = System.nanoTime();
         while (tally.bytes < BYTES && !tally.failed)

@@ -3,6 +3,7 @@ package org.weft.test;
 import static org.weft.test.Checks.*;
 
 import java.io.IOException;
+import java.io.RandomAccessFile;
 import java.lang.management.ManagementFactory;
 import java.net.InetAddress;
 import java.net.InetSocketAddress;
@@ -193,9 +194,11 @@ public final class BindingTest implements AutoCloseable {
 
     void testFilesAreSentFromMappings() throws Exception {
         byte[] bytes = randomBytes(LARGE);
-        Path file = Files.write(Path.of("a file"), bytes);
-        try (Memory source = Memory.map(file, 4099, LARGE - 4099);
+        OpenFile file = new OpenFile(Files.write(Path.of("a file"), bytes));
+        try (Memory source = file.map(4099, LARGE - 4099);
              Memory target = Memory.allocate(LARGE - 4099)) {
+            fails(IOException.class, "too short", () -> file.map(1, LARGE));
+            file.close();
             Future<Void> sent =
                 client.connect(listener.address()).send(ID, NO_HEADER, source.buffer());
             get(next(inbox).receive(target.buffer()));
@@ -205,8 +208,41 @@ public final class BindingTest implements AutoCloseable {
             same(ByteBuffer.allocate(LARGE - 4099), target.buffer());
         }
         check(!Files.readString(Path.of("/proc/self/maps")).contains("a file"), "still mapped");
-        fails(IOException.class, "too short", () -> Memory.map(file, 1, LARGE));
-        fails(IOException.class, "missing: No such file",
-              () -> Memory.map(Path.of("missing"), 0, 1));
+        fails(IOException.class, "closed", () -> file.map(0, 1));
+        fails(IOException.class, "missing: No such file", () -> new OpenFile(Path.of("missing")));
+    }
+
+    private static long residentKib(String file) throws IOException {
+        String maps = Files.readString(Path.of("/proc/self/smaps"));
+        return Long.parseLong(maps.substring(maps.indexOf(file)).split("Rss: +| kB\nPss:")[1]);
+    }
+
+    /** A hole is not in the page cache until it is read. */
+    void testPartsAreResidentOnlyWhileHeld() throws Exception {
+        try (RandomAccessFile sparse = new RandomAccessFile("sparse file", "rw")) {
+            sparse.setLength(0);
+            sparse.setLength(5L << 30);
+        }
+        try (OpenFile file = new OpenFile(Path.of("sparse file"))) {
+            try (Memory part = file.map((4L << 30) + 5, (4 << 20) - 9)) {
+                check(residentKib("sparse file") >= 4096, "it was not read");
+                same(0L, part.buffer().getLong());
+            }
+            same(0L, residentKib("sparse file"));
+        } finally {
+            Files.delete(Path.of("sparse file"));
+        }
+    }
+
+    void testFileCutShortGivesErrors() throws Exception {
+        Path path = Files.write(Path.of("cut file"), randomBytes(LARGE));
+        try (OpenFile file = new OpenFile(path)) {
+            file.map(0, LARGE).close();
+            check(file.isCurrent(), "it is stale");
+            Files.write(path, new byte[1]);
+            check(!file.isCurrent(), "it is current");
+            fails(IOException.class, "cannot map cut file", () -> file.map(0, LARGE));
+            fails(IOException.class, "too short", () -> file.read(0, direct(new byte[2])));
+        }
     }
 }

@@ -7,11 +7,13 @@ import java.io.FileNotFoundException;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.UncheckedIOException;
+import java.lang.reflect.Proxy;
 import java.net.InetAddress;
 import java.net.InetSocketAddress;
 import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.nio.file.StandardCopyOption;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.Collections;
@@ -24,14 +26,17 @@ import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.LinkedBlockingQueue;
+import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import java.util.function.Consumer;
 import java.util.stream.IntStream;
 import org.apache.spark.SparkConf;
+import org.apache.spark.network.buffer.FileSegmentManagedBuffer;
 import org.apache.spark.network.buffer.ManagedBuffer;
 import org.apache.spark.network.shuffle.*;
 import org.apache.spark.network.util.MapConfigProvider;
 import org.apache.spark.network.util.TransportConf;
+import org.apache.spark.shuffle.ShuffleBlockResolver;
 import org.weft.ucp.*;
 
 /** The server and the fetcher, without a cluster. A block's name is its offset and length. */
@@ -46,10 +51,12 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     private final Worker holder = new Worker();
     private final ExecutorService threads = Executors.newCachedThreadPool();
     private final BufferPool pool = new BufferPool(8 << 20);
+    private final FileCache files =
+        new FileCache(CompletableFuture.delayedExecutor(20, TimeUnit.MILLISECONDS, threads));
     private final Map<String, String> outcomes = new ConcurrentHashMap<>();
     private final AtomicInteger callbacks = new AtomicInteger();
     private final Protocol.Location server =
-        new BlockServer(holder, LOOPBACK, pool, threads, this::find)
+        new BlockServer(holder, LOOPBACK, pool, threads, files, this::find)
             .location(LOOPBACK.getHostAddress());
     private final BlockingQueue<Protocol.Location> detours = new LinkedBlockingQueue<>();
     private final CompletableFuture<Void> stuck = new CompletableFuture<>();
@@ -72,10 +79,22 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
         eventually("the pool is empty", () -> pool.bytesInUse() == 0);
         eventually("nothing is mapped",
                    () -> !Files.readString(Path.of("/proc/self/maps")).contains(FILE.toString()));
+        eventually("no file is open", () -> countOpen(FILE.toString()) == 0);
         reader.close();
         holder.close();
         mocks.forEach(Worker::close);
         same(outcomes.size(), callbacks.get());
+    }
+
+    private static int countOpen(String name) {
+        int count = 0;
+        for (File descriptor : new File("/proc/self/fd").listFiles())
+            try {
+                if (Files.readSymbolicLink(descriptor.toPath()).toString().contains(name))
+                    count++;
+            } catch (IOException closedMeanwhile) {
+            }
+        return count;
     }
 
     private static BlockServer.Segment parse(String name) {
@@ -177,9 +196,9 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     }
 
     void testBlocksOfEverySize() throws Exception {
-        fetch(RIGHT, "5+0", "7+1", "4097+50000", "1+131072", "3+" + Protocol.PART_MAX,
+        fetch(RIGHT, "5+0", "7+1", "4097+50000", "2+262143", "1+262144", "3+" + Protocol.PART_MAX,
               "9+" + (Protocol.PART_MAX + 1), WHOLE);
-        same(7L, fetcher.blocksFetched.getCount());
+        same(8L, fetcher.blocksFetched.getCount());
     }
 
     void testThousandsOfBlocks() throws Exception {
@@ -240,15 +259,62 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     }
 
     void testClosedServerUnmapsWhatItHadLoaded() throws Exception {
-        start(null, List.of("1+200000", "stuck"));
+        start(null, List.of("1+300000", "stuck"));
         get(stuck);
         holder.close();
-        expect(NETTY, List.of("1+200000", "stuck"));
+        expect(NETTY, List.of("1+300000", "stuck"));
     }
 
     void testOnlyShuffleBlocksAreServed() {
         for (String name : List.of("rdd_1_2", "broadcast_3", "shuffle_1_2_0.index"))
-            fails(IOException.class, "not a shuffle block", () -> OnExecutor.find(null, name));
+            fails(IOException.class, "not a shuffle block",
+                  () -> new ShuffleIndex(null, null).find(name));
+    }
+
+    void testAnotherResolverIsAsked() throws Exception {
+        Object resolver = Proxy.newProxyInstance(
+            getClass().getClassLoader(), new Class<?>[] {ShuffleBlockResolver.class},
+            (self, method, arguments) -> new FileSegmentManagedBuffer(null, FILE.toFile(), 3, 4));
+        same(parse("3+4"),
+             new ShuffleIndex(() -> (ShuffleBlockResolver)resolver, files).find("shuffle_1_2_3"));
+    }
+
+    private static byte firstByte(FileCache cache, Path path) throws IOException {
+        ByteBuffer first = ByteBuffer.allocateDirect(1);
+        try (OpenFile file = cache.open(path)) {
+            file.read(0, first);
+        }
+        return first.get();
+    }
+
+    void testKeptFilesAreNeverStale() throws Exception {
+        BlockingQueue<Runnable> sweeps = new LinkedBlockingQueue<>();
+        FileCache cache = new FileCache(sweeps::add);
+        Path path = Files.write(Path.of("kept.data"), new byte[] {1});
+        same((byte)1, firstByte(cache, path));
+        Files.move(Files.write(Path.of("new.data"), new byte[] {2}), path,
+                   StandardCopyOption.ATOMIC_MOVE);
+        same((byte)2, firstByte(cache, path));
+        Files.delete(path);
+        fails(IOException.class, "No such file", () -> cache.open(path));
+        same(1, countOpen("kept.data"));
+        next(sweeps).run();
+        same(0, countOpen("kept.data"));
+    }
+
+    void testFewFilesAreKept() throws Exception {
+        BlockingQueue<Runnable> sweeps = new LinkedBlockingQueue<>();
+        FileCache cache = new FileCache(sweeps::add);
+        for (int i = 0; i < 2 * FileCache.FILES_MAX; i++)
+            same((byte)i,
+                 firstByte(cache, Files.write(Path.of("many." + i), new byte[] {(byte)i})));
+        same(FileCache.FILES_MAX, countOpen("many."));
+        try (OpenFile inUse = cache.open(Path.of("many.0"))) {
+            same(FileCache.FILES_MAX, countOpen("many."));
+            next(sweeps).run();
+            same(1, countOpen("many."));
+        }
+        same(0, countOpen("many.") + sweeps.size());
     }
 
     void testOnlyMissingBlocksAreRetried() throws Exception {

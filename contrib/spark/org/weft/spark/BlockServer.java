@@ -2,12 +2,10 @@ package org.weft.spark;
 
 import static java.nio.charset.StandardCharsets.UTF_8;
 
-import java.io.EOFException;
 import java.io.IOException;
 import java.net.InetAddress;
 import java.net.InetSocketAddress;
 import java.nio.ByteBuffer;
-import java.nio.channels.FileChannel;
 import java.nio.file.Path;
 import java.security.MessageDigest;
 import java.util.ArrayDeque;
@@ -22,6 +20,7 @@ import org.weft.spark.BufferPool.Lease;
 import org.weft.ucp.Endpoint;
 import org.weft.ucp.Memory;
 import org.weft.ucp.Message;
+import org.weft.ucp.OpenFile;
 import org.weft.ucp.Worker;
 
 /** Sends shuffle blocks, straight from their files, to the executors that ask for them. */
@@ -35,14 +34,14 @@ final class BlockServer {
 
     /** What one reader may have on its way. A slow one thus holds up only itself. */
     static final int WINDOW = 32 << 20;
-    /** Half a window, so that one batch is loaded while another is on its way. */
-    private static final int BATCH = WINDOW / 2;
+    /** Small beside the window, so that the next batches are loaded while one is on its way. */
+    private static final int BATCH = 4 << 20;
+    /** Below this, mapping the pages and dropping them again cost more than a read. */
+    private static final int MAP_MIN = 256 << 10;
     /**
-     * Each part counts as at least this, which keeps a thousand readers within vm.max_map_count.
+     * Each may hold a mapping of its own. This keeps a thousand readers within vm.max_map_count.
      */
-    private static final int PART_COST_MIN = 1 << 20;
-    /** Below this, mapping and unmapping cost more than a read. */
-    private static final int MAP_MIN = 128 << 10;
+    private static final int MAPPED_PART_COST_MIN = 1 << 20;
 
     private static final ByteBuffer NO_DATA = ByteBuffer.allocateDirect(0);
 
@@ -50,17 +49,19 @@ final class BlockServer {
     private final BufferPool pool;
     private final Executor disk;
     private final Resolver resolver;
+    private final FileCache files;
     private final String secret = UUID.randomUUID().toString();
     private final int port;
     /** Only the worker's thread uses this. */
     private final Map<Endpoint, Reader> readers = new HashMap<>();
 
-    BlockServer(Worker worker, InetAddress address, BufferPool pool, Executor disk,
+    BlockServer(Worker worker, InetAddress address, BufferPool pool, Executor disk, FileCache files,
                 Resolver resolver) throws IOException {
         this.worker = worker;
         this.pool = pool;
         this.disk = disk;
         this.resolver = resolver;
+        this.files = files;
         worker.handle(Protocol.REQUEST, this::onRequest);
         port = worker.listen(new InetSocketAddress(address, 0), this::onReader).address().getPort();
     }
@@ -97,21 +98,20 @@ final class BlockServer {
         }
     }
 
-    private Lease load(Path file, long offset, int length) throws IOException {
-        if (length >= MAP_MIN) {
-            Memory mapping = Memory.map(file, offset, length);
-            return new Lease(mapping.buffer(), mapping::close);
-        }
-        Lease lease = pool.lease(length);
-        try (FileChannel channel = FileChannel.open(file)) {
-            ByteBuffer room = lease.buffer().duplicate();
-            while (room.hasRemaining())
-                if (channel.read(room, offset + room.position()) < 0)
-                    throw new EOFException(file + " is too short");
-            return lease;
-        } catch (IOException | RuntimeException e) {
-            lease.close();
-            throw e;
+    private Lease load(Path path, long offset, int length) throws IOException {
+        try (OpenFile file = files.open(path)) {
+            if (length >= MAP_MIN) {
+                Memory part = file.map(offset, length);
+                return new Lease(part.buffer(), part::close);
+            }
+            Lease lease = pool.lease(length);
+            try {
+                file.read(offset, lease.buffer());
+                return lease;
+            } catch (IOException | RuntimeException e) {
+                lease.close();
+                throw e;
+            }
         }
     }
 
@@ -130,7 +130,8 @@ final class BlockServer {
     /** A part or a refusal, ready to be sent. */
     private record Answer(int type, byte[] header, Lease data, boolean endsBlock) {
         int cost() {
-            return Math.max(PART_COST_MIN, data.buffer().capacity());
+            int length = data.buffer().capacity();
+            return length < MAP_MIN ? MAP_MIN : Math.max(MAPPED_PART_COST_MIN, length);
         }
     }
 
@@ -156,9 +157,9 @@ final class BlockServer {
             queue.clear();
         }
 
-        /** Waiting for half the window wakes a thread once for many parts. */
+        /** Waiting for room for a batch wakes a thread once for many parts. */
         private synchronized void resume() {
-            if (!serving && !queue.isEmpty() && inFlight <= WINDOW / 2) {
+            if (!serving && !queue.isEmpty() && inFlight <= WINDOW - BATCH) {
                 serving = true;
                 disk.execute(this::serve);
             }
@@ -198,7 +199,7 @@ final class BlockServer {
                     block.segment = resolver.find(block.name);
                 int length = (int)Math.min(Protocol.PART_MAX, block.segment.length - block.sent);
                 data = load(block.segment.file, block.segment.offset + block.sent, length);
-            } catch (Exception e) { // Scala throws checked exceptions without declaring them.
+            } catch (Exception | LinkageError e) { // Scala declares none, and Spark may differ.
                 byte[] header = new Protocol.Refusal(block.number, e.toString()).encode();
                 return new Answer(Protocol.REFUSAL, header, new Lease(NO_DATA, () -> {}), true);
             }

@@ -10,22 +10,19 @@ import java.net.NetworkInterface;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
+import java.util.concurrent.TimeUnit;
 import java.util.stream.Stream;
 import org.apache.spark.SparkConf;
 import org.apache.spark.SparkEnv;
 import org.apache.spark.api.plugin.ExecutorPlugin;
 import org.apache.spark.api.plugin.PluginContext;
-import org.apache.spark.network.buffer.FileSegmentManagedBuffer;
-import org.apache.spark.network.buffer.ManagedBuffer;
 import org.apache.spark.network.netty.NettyBlockTransferService;
 import org.apache.spark.network.netty.SparkTransportConf;
 import org.apache.spark.network.shuffle.BlockStoreClient;
 import org.apache.spark.network.util.TransportConf;
-import org.apache.spark.storage.BlockId;
 import org.apache.spark.storage.BlockManager;
-import org.apache.spark.storage.ShuffleBlockBatchId;
-import org.apache.spark.storage.ShuffleBlockId;
 import org.apache.spark.util.ThreadUtils;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
@@ -40,6 +37,7 @@ final class OnExecutor implements ExecutorPlugin {
     private static final int DISK_THREADS = 8;
     private static final int WAITING_THREADS = 64;
     private static final int IDLE_THREAD_SECONDS = 60;
+    private static final int OPEN_FILE_SECONDS = 1;
 
     private PluginContext context;
     private Worker worker;
@@ -88,8 +86,11 @@ final class OnExecutor implements ExecutorPlugin {
         BufferPool pool = new BufferPool(POOL_BYTES);
         Executor disk =
             ThreadUtils.newDaemonCachedThreadPool("weft-disk", DISK_THREADS, IDLE_THREAD_SECONDS);
-        BlockServer server =
-            new BlockServer(worker, address, pool, disk, name -> find(blocks, name));
+        FileCache files = new FileCache(
+            CompletableFuture.delayedExecutor(OPEN_FILE_SECONDS, TimeUnit.SECONDS, disk));
+        ShuffleIndex index =
+            new ShuffleIndex(() -> SparkEnv.get().shuffleManager().shuffleBlockResolver(), files);
+        BlockServer server = new BlockServer(worker, address, pool, disk, files, index);
         BlockFetcher fetcher = new BlockFetcher(
             worker, pool, disk,
             ThreadUtils.newDaemonCachedThreadPool("weft-wait", WAITING_THREADS,
@@ -115,19 +116,6 @@ final class OnExecutor implements ExecutorPlugin {
         List<String> devices = new ArrayList<>(adapters == null ? List.of() : List.of(adapters));
         devices.add((own.isVirtual() ? own.getParent() : own).getName());
         return Map.of("NET_DEVICES", String.join(",", devices));
-    }
-
-    /** The block manager holds only this application's blocks, and we serve only shuffle data. */
-    static BlockServer.Segment find(BlockManager blocks, String name) throws IOException {
-        BlockId id = BlockId.apply(name);
-        if (!(id instanceof ShuffleBlockId || id instanceof ShuffleBlockBatchId))
-            throw new IOException(name + " is not a shuffle block");
-        ManagedBuffer data = blocks.getLocalBlockData(id);
-        if (data instanceof FileSegmentManagedBuffer segment)
-            return new BlockServer.Segment(segment.getFile().toPath(), segment.getOffset(),
-                                           segment.getLength());
-        data.release();
-        throw new IOException(name + " is not in a local file");
     }
 
     private static void fetchWith(BlockStoreClient netty, Fetch fetch) {

@@ -2,8 +2,6 @@ package org.weft.ucp;
 
 import java.io.IOException;
 import java.nio.ByteBuffer;
-import java.nio.charset.Charset;
-import java.nio.file.Path;
 
 /**
  * Memory outside the heap that is freed by {@link #close} and not by the collector. As in C,
@@ -11,35 +9,23 @@ import java.nio.file.Path;
  * for messages just as well, and have no such risk.
  */
 public final class Memory implements AutoCloseable {
-    private static final Charset FILE_NAMES =
-        Charset.forName(System.getProperty("native.encoding"));
-
     private final boolean writable;
+    private final Runnable free;
     private ByteBuffer mapping;
 
-    private Memory(ByteBuffer mapping, boolean writable) {
+    Memory(ByteBuffer mapping, boolean writable, Runnable free) {
         this.mapping = mapping;
         this.writable = writable;
+        this.free = free;
     }
 
     /** Zeroed memory, on huge pages where possible. A page costs nothing until it is touched. */
     public static Memory allocate(int length) throws IOException {
         try {
-            return new Memory(Native.allocate(length), true);
+            ByteBuffer mapping = Native.allocate(length);
+            return new Memory(mapping, true, () -> Native.unmap(Native.addressOf(mapping), length));
         } catch (IOException e) {
             throw new IOException("cannot allocate " + length + " bytes: " + e.getMessage(), e);
-        }
-    }
-
-    /** Maps part of a file for reading, and waits until the disk has delivered it. */
-    public static Memory map(Path file, long offset, int length) throws IOException {
-        if (offset < 0 || length <= 0)
-            throw new IllegalArgumentException("cannot map " + length + " bytes at " + offset);
-        try {
-            return new Memory(Native.map((file + "\0").getBytes(FILE_NAMES), offset, length),
-                              false);
-        } catch (IOException e) {
-            throw new IOException("cannot map " + file + ": " + e.getMessage(), e);
         }
     }
 
@@ -59,7 +45,7 @@ public final class Memory implements AutoCloseable {
     @Override
     public synchronized void close() {
         if (mapping != null)
-            Native.unmap(mapping);
+            free.run();
         mapping = null;
     }
 }

@@ -63,9 +63,17 @@ final class Native {
     static native void discard(long worker, long data);
 
     static native ByteBuffer allocate(int length) throws IOException;
-    static native ByteBuffer map(byte[] path, long offset, int length) throws IOException;
     static native long addressOf(ByteBuffer buffer);
     static native void prefetch(long address, int length);
     static native void forget(ByteBuffer mapping);
-    static native void unmap(ByteBuffer mapping);
+    static native void unmap(long address, long length);
+
+    static native int openFile(byte[] path) throws IOException;
+    static native void closeFile(int descriptor);
+    /** Negative if the file has no name any more. */
+    static native long linkedSize(int descriptor);
+    static native void read(int descriptor, long offset, ByteBuffer target) throws IOException;
+    static native long map(int descriptor, long size) throws IOException;
+    static native ByteBuffer load(long mapping, long offset, int length) throws IOException;
+    static native void unload(long mapping, long size, long offset, int length);
 }
