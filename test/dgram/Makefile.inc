@@ -1,6 +1,6 @@
 # None of these targets is part of `make check`; docs/datagrams.md describes them.
 EXTRA_DIST += \
-	test/dgram/alltoall.c \
+	test/dgram/collective.c \
 	test/dgram/compare.sh \
 	test/dgram/gso.c \
 	test/dgram/pair.h \
@@ -19,13 +19,16 @@ compare-udp: all
 	$(srcdir)/test/dgram/compare.sh
 
 # Each order is a value of UD_REPOST. The last is the usual one, which the build tree then keeps.
-reposting-modules: all
-	for order in after:-DUD_REPOST=~0U,1,~0U before:-DUD_REPOST=1,~0U,~0U weft:; do \
+reposting-modules: all test/gtest/gtest_uct
+	for order in after:-DUD_REPOST=0,~0U,~0U,1 before:-DUD_REPOST=0,1,~0U,~0U \
+	    deeper:-DUD_REPOST=32,~0U,~0U,1 weft:; do \
 	    rm -f src/uct/ib/ud.lo && $(MKDIR_P) reposting/$${order%:*} && \
 	    $(MAKE) $(AM_MAKEFLAGS) CPPFLAGS="$(CPPFLAGS) $${order#*:}" lib/weft/ib.la && \
 	    cp lib/weft/ib.so reposting/$${order%:*}/ || exit; \
 	done
-	mpicc.openmpi -O2 -o reposting/alltoall $(srcdir)/test/dgram/alltoall.c
+	mpicc.openmpi -O2 -I$(srcdir)/src -o reposting/collective $(srcdir)/test/dgram/collective.c
+	$(CC) -O2 -g -D_GNU_SOURCE -I$(srcdir)/src -o reposting/instructions \
+	    $(srcdir)/test/ib/instructions.c -Llib -lucp
 
 compare-reposting: reposting-modules
 	$(srcdir)/test/dgram/reposting.sh

@@ -1,7 +1,8 @@
 /*
  * Two workers send each other bursts of 8-byte tagged messages, argv[1] at a time; 1 is a
  * ping-pong. callgrind counts the sends, the receives and the progress that delivers them, but not
- * the wait for the adapter. Prints the number of messages counted.
+ * the wait for the adapter. With a second argument, that wait begins with a poll that finds
+ * nothing. Prints the number of messages counted.
  */
 #include "sim/control.h"
 
@@ -20,7 +21,7 @@ struct side {
 };
 
 static const ucp_request_param_t none;
-static int counting;
+static int counting, waiting;
 
 static void need(int condition, const char *what)
 {
@@ -84,6 +85,8 @@ static void send_burst(const struct side *from, const struct side *to, unsigned 
     static uint64_t out;
 
     out++;
+    while (waiting && ucp_worker_progress(to->worker))
+        continue;
     toggle();
     for (unsigned i = 0; i < burst; i++)
         receives[i] = ucp_tag_recv_nbx(to->worker, &in[i], sizeof(*in), 1, UINT64_MAX, &none);
@@ -103,10 +106,11 @@ static void send_burst(const struct side *from, const struct side *to, unsigned 
 
 int main(int argc, char **argv)
 {
-    const unsigned long burst = argc == 2 ? strtoul(argv[1], NULL, 10) : 0;
+    const unsigned long burst = argc >= 2 ? strtoul(argv[1], NULL, 10) : 0;
     static struct side sides[2];
 
     need(burst > 0 && burst <= BURST_MAX && MESSAGES % burst == 0, "use that size of burst");
+    waiting = argc > 2;
     create_worker(&sides[0]);
     create_worker(&sides[1]);
     create_endpoint(&sides[0], &sides[1]);

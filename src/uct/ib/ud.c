@@ -13,21 +13,9 @@
 #define HASH_NONFATAL_OOM 1
 #include <uthash.h>
 
-/*
- * How many receive buffers must be missing from the device for a poll to replace them before it
- * handles its packets, after it has, and when it has none. A burst is met with a full queue, and a
- * lone packet never waits for a doorbell. docs/datagrams.md measures other choices.
- */
-#ifndef UD_REPOST
-#define UD_REPOST 16, UINT32_MAX, 8
-#endif
-static const struct {
-    uint32_t before, after, idle;
-} repost_at = {UD_REPOST};
-
 enum {
     QKEY = 0x57454654,
-    POLL_BATCH = 32, /* also the number of spare receive buffers */
+    POLL_BATCH = 32, /* also the receive buffers beyond the depth */
     SEND_SLOTS = 128,
     TRAIN_PACKETS = SEND_SLOTS / 4, /* also the sends for each completion */
     MAX_INLINE = 128,
@@ -35,6 +23,19 @@ enum {
     RECEIVE_BYTES = 2 << 20,
     QPN_SIZE = 3,
 };
+
+/*
+ * The receive queue holds `extra` buffers beyond its depth. A poll refills it before it handles any
+ * packet, if `before` are missing or `batch` are free to go back. So the full depth is posted while
+ * packets are handled, and the polls that waited for a lone packet have left it no doorbell to
+ * ring. docs/datagrams.md measures other choices, which also refill when `after` are missing later.
+ */
+#ifndef UD_REPOST
+#define UD_REPOST POLL_BATCH, POLL_BATCH + 1, 8, UINT32_MAX
+#endif
+static const struct {
+    uint32_t extra, before, batch, after;
+} refill = {UD_REPOST};
 
 struct ud_port {
     uint8_t gid[sizeof(union ibv_gid)];
@@ -277,13 +278,18 @@ static uint8_t *packet_in(const struct ud_iface *ud, uint64_t buffer)
            buffer * (UCS_CACHE_LINE + ud->mtu) + UCS_CACHE_LINE;
 }
 
-static void repost(struct ud_iface *ud, uint32_t threshold)
+static uint32_t missing(const struct ud_iface *ud)
+{
+    return ud->depth + refill.extra - ud->posted;
+}
+
+static void repost(struct ud_iface *ud)
 {
     struct ibv_recv_wr receives[2 * POLL_BATCH], *bad;
     struct ibv_sge parts[2 * POLL_BATCH];
 
-    while (ud->depth - ud->posted >= threshold && !ud->broken) {
-        const uint32_t count = MIN(ud->depth - ud->posted, ucs_count_of(receives));
+    while (missing(ud) > 0 && ud->spare_count > 0 && !ud->broken) {
+        const uint32_t count = MIN(MIN(missing(ud), ud->spare_count), ucs_count_of(receives));
 
         for (uint32_t i = 0; i < count; i++) {
             const uint32_t buffer = ud->spares[--ud->spare_count];
@@ -318,7 +324,7 @@ static bool start_queues(struct ud_iface *ud)
     ud->arrival_count = 0;
     for (ud->spare_count = 0; ud->spare_count < ud->depth + POLL_BATCH; ud->spare_count++)
         ud->spares[ud->spare_count] = ud->spare_count;
-    repost(ud, 1);
+    repost(ud);
     return !ud->broken;
 }
 
@@ -338,13 +344,12 @@ static unsigned ud_receive(struct uct_dgram_iface *iface)
 
     const int count = take_arrivals(ud);
 
-    if (count == 0) {
-        repost(ud, repost_at.idle);
-        return 0;
-    }
     ud->arrival_count = 0;
     ud->posted -= count;
-    repost(ud, repost_at.before);
+    if (missing(ud) >= refill.before || ud->spare_count >= refill.batch)
+        repost(ud);
+    if (count == 0)
+        return 0;
 
     const uint64_t now = ucs_now();
 
@@ -363,7 +368,8 @@ static unsigned ud_receive(struct uct_dgram_iface *iface)
         }
         ud->spares[ud->spare_count++] = (uint32_t)completion->wr_id;
     }
-    repost(ud, repost_at.after);
+    if (missing(ud) >= refill.after)
+        repost(ud);
     return (unsigned)count;
 }
 
@@ -409,23 +415,24 @@ static uint32_t receive_depth(const struct ud_iface *ud)
 
     const uint32_t depth = (uint32_t)(MIN(limit.rlim_cur / 16, RECEIVE_BYTES) / ud->mtu);
 
-    return MIN(MAX(depth, MIN_RECEIVES), (uint32_t)ud->device->adapter->attr.max_qp_wr);
+    return MIN(MAX(depth, MIN_RECEIVES),
+               (uint32_t)ud->device->adapter->attr.max_qp_wr - POLL_BATCH);
 }
 
 static bool create_queues(struct ud_iface *ud)
 {
     struct ib_adapter *adapter = ud->device->adapter;
-    const size_t buffers = ud->depth + POLL_BATCH;
+    const uint32_t buffers = ud->depth + POLL_BATCH;
 
     ud->spares = calloc(buffers, sizeof(*ud->spares));
     ud->send_cq = ibv_create_cq(adapter->context, SEND_SLOTS + 1, NULL, ud->events.channel, 0);
-    ud->receive_cq = ibv_create_cq(adapter->context, (int)ud->depth, NULL, ud->events.channel, 0);
+    ud->receive_cq = ibv_create_cq(adapter->context, (int)buffers, NULL, ud->events.channel, 0);
     if (!ud->spares || !ud->send_cq || !ud->receive_cq)
         return false;
 
     struct ibv_qp_init_attr attributes = {.send_cq = ud->send_cq,
                                           .recv_cq = ud->receive_cq,
-                                          .cap = {SEND_SLOTS + 1, ud->depth, 1, 1, MAX_INLINE},
+                                          .cap = {SEND_SLOTS + 1, buffers, 1, 1, MAX_INLINE},
                                           .qp_type = IBV_QPT_UD};
 
     ud->qp = ibv_create_qp(adapter->pd, &attributes);
@@ -437,7 +444,7 @@ static bool create_queues(struct ud_iface *ud)
     ud->max_inline = attributes.cap.max_inline_data;
     if (ud->qp)
         ud->memory = ib_buffer_alloc(adapter, (size_t)SEND_SLOTS * ud->mtu +
-                                                  buffers * (UCS_CACHE_LINE + ud->mtu));
+                                                  (size_t)buffers * (UCS_CACHE_LINE + ud->mtu));
     return ud->memory && start_queues(ud);
 }
 
@@ -482,10 +489,8 @@ static ucs_status_t ud_open(struct uct_device *device, struct uct_host *host,
     ud->depth = receive_depth(ud);
     ud->events.completed = completed;
 
-    /* Up to a batch of buffers may be waiting to go back. */
-    const struct uct_dgram_setup setup = {.capacity = (ud->depth - POLL_BATCH / 2) * ud->mtu,
-                                          .packet_cost = ud->mtu,
-                                          .train_packets = TRAIN_PACKETS};
+    const struct uct_dgram_setup setup = {
+        .capacity = ud->depth * ud->mtu, .packet_cost = ud->mtu, .train_packets = TRAIN_PACKETS};
     ucs_status_t status = uct_dgram_iface_open(&ud->base, &ud_ops, setup, "ud_verbs");
 
     if (status == UCS_OK &&
@@ -514,6 +519,8 @@ static ucs_status_t ud_open(struct uct_device *device, struct uct_host *host,
 
 static const char *check_port(struct ib_device *device)
 {
+    if (device->adapter->attr.max_qp_wr <= SEND_SLOTS)
+        return "the adapter's queues are too small";
     return ib_mtu_bytes(device->address.mtu) < UCT_DGRAM_MIN_PACKET ? "its MTU is below 512" : NULL;
 }
 

@@ -5,6 +5,7 @@
 #include "uct/host.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 namespace
@@ -280,6 +281,100 @@ TEST_P(UdFaults, LinksOutliveAFailedSend)
     EXPECT_EQ(before + 1, weft_sim("count of=faults"));
 }
 
+// Senders that never poll, and so send no probes: each packet arrives when the test says.
+struct RepostFaults : UdFaults {
+    static constexpr unsigned PEERS = 24; // Each may send its first window, of 24 packets.
+
+    void SetUp() override
+    {
+        // The usual limit gives a depth of 128.
+        getrlimit(RLIMIT_MEMLOCK, &memlock);
+        const rlimit usual = {std::min<rlim_t>(8 * MiB, memlock.rlim_max), memlock.rlim_max};
+        setrlimit(RLIMIT_MEMLOCK, &usual);
+        receiver = &hosts.emplace_back();
+        for (unsigned i = 0; i < PEERS; i++) {
+            senders.push_back(&hosts.emplace_back().connect(receiver->address()));
+            receiver->next_accepted().on_message = [this](const Message &) { handler(); };
+        }
+        wait();
+    }
+
+    void TearDown() override
+    {
+        setrlimit(RLIMIT_MEMLOCK, &memlock);
+    }
+
+    void arrive()
+    {
+        End *sender = senders[arrived++ % PEERS];
+        EXPECT_TRUE(sender->try_send(numbered(0, 8)));
+        sender->host->arm();
+        weft_sim("sync");
+    }
+
+    void wait()
+    {
+        weft_sim("sync");
+        while (receiver->progress())
+            continue;
+    }
+
+    const uct_dgram_counters &counters() const
+    {
+        return *reinterpret_cast<const uct_dgram *>(receiver->iface)->counters;
+    }
+
+    rlimit memlock;
+    std::list<Host> hosts;
+    Host *receiver = nullptr;
+    std::vector<End *> senders;
+    std::function<void()> handler;
+    unsigned arrived = 0;
+};
+
+// `make compare-reposting` reads what this prints.
+TEST_P(RepostFaults, BuffersGoBackBeforeABurstIsHandled)
+{
+    const long drops = weft_sim("count of=drops");
+    unsigned handled = 0, backlog = 0;
+    uint64_t batches = 0;
+    handler = [&] {
+        batches = counters().repost_batches;
+        handled++;
+        for (int i = 0; i < 2 && !backlog; i++) {
+            arrive();
+            backlog = weft_sim("count of=drops") == drops ? 0 : arrived - handled;
+        }
+    };
+    arrive();
+    while (!backlog) {
+        const uint64_t before = counters().repost_batches;
+        ASSERT_GT(receiver->progress(), 0U);
+        EXPECT_LE(batches, before + 1);
+        EXPECT_EQ(batches, counters().repost_batches) << "buffers went back after handling";
+    }
+    printf("packets before the first drop: %u\n", arrived - 1);
+    EXPECT_GT(backlog, counters().capacity / 4096);
+}
+
+TEST_P(RepostFaults, ALonePacketRingsNoDoorbell)
+{
+    const uct_dgram_counters first = counters();
+    unsigned handled = 0;
+    handler = [&] { handled++; };
+    while (arrived < 200) {
+        const uint64_t batches = counters().repost_batches;
+        arrive();
+        receiver->progress();
+        ASSERT_EQ(arrived, handled);
+        ASSERT_EQ(batches, counters().repost_batches);
+        wait();
+    }
+    EXPECT_LE(counters().repost_batches - first.repost_batches, arrived / 8);
+}
+
+INSTANTIATE_TEST_SUITE_P(, RepostFaults, testing::ValuesIn(UdFaults::row()), transport_name);
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(RepostFaults);
 INSTANTIATE_TEST_SUITE_P(, UdFaults, testing::ValuesIn(UdFaults::row()), transport_name);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(UdFaults);
 

@@ -17,6 +17,7 @@ extern "C" {
 #include "ucs/log.h"
 #include "ucs/pool.h"
 #include "uct/devices.h"
+#include "uct/dgram/engine.h"
 #include "uct/shm/shm.h"
 #include "uct/tcp/tcp.h"
 }
