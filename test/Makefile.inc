@@ -9,7 +9,7 @@ TESTS += test/abi/abi.py test/tools/info.tap
 if !SANITIZED
 TESTS += test/tools/run.tap test/mpi/jobs.tap test/install/install.tap
 if HAVE_MLX5
-TESTS += test/mpi/rdma.tap
+TESTS += test/mpi/rdma.tap test/mpi/datagrams.tap
 endif
 endif
 
@@ -20,6 +20,7 @@ EXTRA_DIST += \
 	test/mpi/check.c \
 	test/mpi/check.h \
 	test/mpi/collective.c \
+	test/mpi/datagrams.tap \
 	test/mpi/datatype.c \
 	test/mpi/jobs.tap \
 	test/mpi/main.c \
