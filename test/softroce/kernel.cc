@@ -66,7 +66,8 @@ TEST_P(Psn, AgreesWithTheKernel)
 struct Reads : PairTest {
     void TearDown() override
     {
-        shell("for wire in wire0 wire1; do tc qdisc replace dev $wire root noqueue; done");
+        shell("for wire in wire0 wire1; do tc qdisc replace dev $wire root noqueue; done;"
+              "nft flush ruleset");
         PairTest::TearDown();
     }
 };
@@ -87,6 +88,28 @@ TEST_P(Reads, AreWholeOnASlowWireThatLosesPackets)
         Op &write = put(*ep, {word.data(), word.size()}, remote.base, remote.key);
         ASSERT_OK(get(*ep, {local.data(), local.size()}, remote.base, remote.key).wait());
         ASSERT_OK(write.wait());
+        ASSERT_TRUE(same(source, local));
+    }
+}
+
+// Linux 6.12 refuses to repeat a read if an empty write, such as a flush might use, came after it.
+TEST_P(Reads, AreRepeatedAheadOfAFlush)
+{
+    Bytes source = pattern(512, 1), word = slice(source, 0, 8);
+    Region region(*receiver, source.data(), source.size());
+    exchange(*ep, *receiver);
+    Remote remote(*ep, region.describe());
+
+    // Opcode 16 is the whole answer to a read. Three of every four are lost.
+    shell("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; };"
+          "add rule ip t c udp dport 4791 @th,64,8 16 numgen inc mod 4 < 3 drop'");
+    for (int round = 0; round < 5; round++) {
+        Bytes local = blank(source.size());
+        Op &read = get(*ep, {local.data(), local.size()}, remote.base, remote.key);
+        progress_for(0.001);
+        ASSERT_OK(put(*ep, {word.data(), word.size()}, remote.base, remote.key).wait());
+        ASSERT_OK(flush(*ep).wait());
+        ASSERT_OK(read.wait());
         ASSERT_TRUE(same(source, local));
     }
 }

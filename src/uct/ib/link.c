@@ -173,7 +173,10 @@ void ib_link_fail(struct ib_link *link, ucs_status_t status, const char *format,
 
 static void send_probe(struct ib_link *link)
 {
-    if (!ib_link_has_room(link))
+    /* Any operation gets a CQE too, and on Soft-RoCE a probe behind a read can fail it. */
+    if (!STAILQ_EMPTY(&link->sq->ops))
+        link->owes_probe = false;
+    if (!link->owes_probe || !ib_link_has_room(link))
         return;
     link->owes_probe = false;
     ib_post_empty(link, IB_FOR_PROBE);

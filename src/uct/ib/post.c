@@ -1,10 +1,6 @@
 /* The operations that outlive their call: copied and zero-copy sends, rma, and flushes. */
 #include "uct/ib/post.h"
 
-enum {
-    SOFT_ROCE = 0xffffff /* its vendor id */
-};
-
 bool ib_link_admit(struct ib_link *link)
 {
     bool (*claim)(struct ib_link * link) = link->iface->driver->claim;
@@ -190,7 +186,7 @@ bool ib_post_rma(struct ib_link *link, const struct uct_rma *rma)
     wqe.compare = rma->opcode == UCT_COMPARE_SWAP ? rma->compare : 0;
     wqe.header_length = 0;
     wqe.piece_count = 1;
-    if (rma->opcode == UCT_GET && link->iface->device->adapter->attr.vendor_id == SOFT_ROCE)
+    if (rma->opcode == UCT_GET && ib_is_soft_roce(link->iface))
         read_all_but_a_packet(link, &wqe);
     link->iface->driver->post(link, &wqe, kinds[rma->opcode].purpose);
     ib_submit_op(link->sq, rma->length);

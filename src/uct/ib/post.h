@@ -7,6 +7,11 @@
 
 #include "uct/ib/link.h"
 
+static inline bool ib_is_soft_roce(const struct ib_iface *iface)
+{
+    return iface->device->adapter->attr.vendor_id == 0xffffff;
+}
+
 UCS_INLINE bool ib_link_has_room(struct ib_link *link)
 {
     return ucs_likely(link->sq->limit - link->sq->next >= IB_WQE_BLOCKS) || ib_link_admit(link);

@@ -6,6 +6,7 @@
 #include "uct/ib/receive.h"
 
 #include <errno.h>
+#include <limits.h>
 
 enum {
     BATCH = 16,
@@ -283,10 +284,25 @@ static const struct ib_driver driver = {.name = "rc_verbs",
                                         .arm = arm,
                                         .disarmed = disarmed};
 
+static void suit_soft_roce(struct ib_iface *iface)
+{
+    /*
+     * Linux 6.12 refuses to repeat a read that an empty write has followed. With a CQE for every
+     * doorbell, a flush needs no such write. A fenced one would hang if it had to be repeated.
+     */
+    iface->signal_below = INT_MAX;
+    /* Each lost answer to a read has the rest of all outstanding reads sent again. */
+    iface->base.max_rma = 32 << 10;
+}
+
 static ucs_status_t open_iface(struct uct_device *device, struct uct_host *host,
                                struct uct_iface **iface)
 {
-    return ib_iface_open(device, host, &driver, 0, iface);
+    const ucs_status_t status = ib_iface_open(device, host, &driver, 0, iface);
+
+    if (status == UCS_OK && ib_is_soft_roce(ib_iface_of(*iface)))
+        suit_soft_roce(ib_iface_of(*iface));
+    return status;
 }
 
 static const struct uct_transport transport = {
