@@ -470,6 +470,8 @@ bool ucp_transfer_prepare(struct ucp_request *request, enum uct_opcode opcode);
 bool ucp_transfer_step(struct ucp_request *request);
 /* True, once, if the transfer must start again; the request is then rewound. */
 bool ucp_transfer_must_repeat(struct ucp_request *request);
+/* The step that best sends the data of an offer that has been pulled. */
+ucp_step *ucp_transfer_pulled(const struct ucp_request *request);
 const uint8_t *ucp_rkey_for(const struct ucp_rkey *rkey, const struct uct_link *link);
 
 /* memory.c and rkey.c */

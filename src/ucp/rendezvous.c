@@ -129,7 +129,7 @@ void ucp_on_pull(struct uct_link *link, unsigned type, uint64_t word, const void
     request->word = pull.id;
     request->type = UCP_MSG_DATA;
     request->flags |= pull.in_place ? UCP_REQUEST_ZERO_COPY : 0;
-    ucp_ep_enqueue(ep, &ep->work->payloads, request, ucp_send_parts);
+    ucp_ep_enqueue(ep, &ep->work->payloads, request, ucp_transfer_pulled(request));
     ucp_request_answer(request, UCS_OK);
 }
 

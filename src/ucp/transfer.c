@@ -1,9 +1,13 @@
-/* Moves a request's data with the links' own put and get, spread over the rails. */
+/* Moves a request's data with no copy: by put and get, spread over the rails, or as pages. */
 #include "ucp/core.h"
 
 enum {
     STRIPE_MIN = 64 << 10,
     STRIPE_MAX = 1 << 20, /* so that a rail that fails, or lags, holds up little */
+    PAGES_MAX = 2 << 20,  /* small enough that other messages soon get a turn */
+    /* Pages cost a round trip at the end, which other transfers hide and a long one dwarfs. */
+    LONE_PAGES_MIN = 4 << 20,
+    HELD_BACK = 8,
 };
 
 const uint8_t *ucp_rkey_for(const struct ucp_rkey *rkey, const struct uct_link *link)
@@ -146,4 +150,44 @@ bool ucp_transfer_must_repeat(struct ucp_request *request)
     request->flags &= ~UCP_REQUEST_REPEAT;
     request->data.offset = 0;
     return true;
+}
+
+static void send_held_back(struct ucp_request *request)
+{
+    if (request->result == UCS_OK)
+        ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, ucp_send_parts);
+}
+
+/*
+ * The last bytes wait until the peer has read all the others. So if the send fails first, and the
+ * application reuses its buffer, the receive cannot succeed.
+ */
+static bool send_pages(struct ucp_request *request)
+{
+    struct uct_link *link = request->ep->link;
+    struct ucp_data *data = &request->data;
+
+    request->then = send_held_back;
+    while (link->min_pages && ucp_data_left(data) > HELD_BACK) {
+        const size_t length = MIN(ucp_data_left(data) - HELD_BACK, PAGES_MAX);
+
+        if (!link->transport->send_pages(link, request->type, request->word,
+                                         data->buffer + data->offset, length, &request->completion))
+            return false;
+        request->holds++;
+        data->offset += length;
+    }
+    return true;
+}
+
+ucp_step *ucp_transfer_pulled(const struct ucp_request *request)
+{
+    const struct ucp_ep *ep = request->ep;
+    const bool is_plain = request->flags & UCP_REQUEST_ZERO_COPY &&
+                          request->data.kind == UCP_DATATYPE_CONTIG && !request->then;
+    const size_t least = ep->link ? ep->link->min_pages : 0, length = request->data.length;
+
+    return is_plain && least && length >= least && (ep->requests > 1 || length >= LONE_PAGES_MIN)
+               ? send_pages
+               : ucp_send_parts;
 }

@@ -19,6 +19,7 @@ libweft_uct_la_SOURCES = \
 	src/uct/tcp/listen.c \
 	src/uct/tcp/receive.c \
 	src/uct/tcp/send.c \
+	src/uct/tcp/splice.c \
 	src/uct/tcp/tcp.h \
 	src/uct/tcp/wire.h \
 	src/uct/uct.h

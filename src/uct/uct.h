@@ -214,10 +214,11 @@ struct uct_link {
     void *owner;        /* the host's */
     const void *record; /* the host's: the parent of whatever the link publishes */
     size_t max_message; /* payload bytes, at least 1024 once ready; the same at both ends */
-    size_t max_lone; /* if set, one message up to this long arrives sooner in parts than by get */
-    bool ready;      /* it has reached the peer; until then it refuses all work */
-    bool rma;        /* rma works on it; may change at any time */
-    bool rma_by_cpu; /* so messages may well carry bulk data faster */
+    size_t max_lone;  /* if set, one message up to this long arrives sooner in parts than by get */
+    size_t min_pages; /* if set, send_pages pays from this length; may change at any time */
+    bool ready;       /* it has reached the peer; until then it refuses all work */
+    bool rma;         /* rma works on it; may change at any time */
+    bool rma_by_cpu;  /* so messages may well carry bulk data faster */
     /*
      * The peer lives, so a dial waits however long it takes to answer. A transport sets this once
      * the peer's kernel has taken the call, and the host passes it on to other dials.
@@ -267,6 +268,13 @@ struct uct_transport {
     /* Optional: a message of up to 1 GiB, in order with the rest, that arrives through `place`. */
     bool (*send_zc)(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                     size_t length, struct uct_completion *completion);
+    /*
+     * Optional: the same with no copy, and complete once the peer has read it. If it does not
+     * succeed, the peer may yet be given what the memory holds later, even after disconnect. So the
+     * peer must not trust it until it gets a message that was sent after the completion.
+     */
+    bool (*send_pages)(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                       size_t length, struct uct_completion *completion);
     /* Optional: an ordinary message, which the adapter gathers from registered memory. */
     bool (*send_pieces)(struct uct_link *link, unsigned type, uint64_t word,
                         const struct uct_piece *pieces, unsigned count,

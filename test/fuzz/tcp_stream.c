@@ -13,7 +13,7 @@
 
 enum {
     UID = 7,
-    SEED_MESSAGES = 4
+    SEED_MESSAGES = 5
 };
 
 static struct uct_iface *iface;
@@ -190,6 +190,7 @@ size_t fuzz_seed(unsigned index, uint8_t seed[FUZZ_SEED_MAX])
 
     at = add_frame(add_frame(at, TCP_MESSAGE, 0), TCP_MESSAGE, 13);
     at = add_frame(add_frame(at, TCP_PLACED, 21), TCP_FLUSH, 0);
+    at = add_frame(add_frame(at, TCP_PAGES, 21), TCP_RETURN, 0);
     at = add_frame(add_frame(at, TCP_RECEIPT, 0), TCP_MESSAGE, 8);
     LLVMFuzzerTestOneInput(seed, (size_t)(at - seed));
     fuzz_check(messages == SEED_MESSAGES, "the seed to be valid");

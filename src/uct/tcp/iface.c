@@ -73,8 +73,7 @@ static unsigned call_due(struct tcp_iface *iface)
         struct tcp_link *link = ucs_container_of(due.next, struct tcp_link, due);
 
         ucs_list_detach(&link->due);
-        if (!link->out.lent_unsent)
-            tcp_complete(&link->out.lent_completion, UCS_OK);
+        tcp_end_loans(&link->out.copies, tcp_loans_written(&link->out, &link->out.copies), UCS_OK);
         if (link->unwatched && link->watch.fd >= 0 && !link->closing)
             tcp_link_fail(link, UCS_ERR_NO_MEMORY, "cannot watch the socket");
     }
@@ -127,6 +126,13 @@ static bool is_resting(struct tcp_iface *iface)
     return false;
 }
 
+static bool is_pacing(struct tcp_iface *iface)
+{
+    if (iface->next_read && (iface->unread.link || ucs_now() >= iface->next_read))
+        iface->next_read = 0;
+    return iface->next_read;
+}
+
 static unsigned poll_iface(struct uct_iface *super)
 {
     struct tcp_iface *iface = tcp_iface(super);
@@ -139,7 +145,9 @@ static unsigned poll_iface(struct uct_iface *super)
     if (is_resting(iface))
         return 0;
     tcp_enter(iface);
-    if (hot && tcp_receive(hot)) {
+    if (hot && is_pacing(iface)) {
+        iface->idle_polls = 0;
+    } else if (hot && tcp_receive(hot)) {
         iface->idle_polls = 0;
         iface->streak = hot == iface->hot ? 0 : iface->streak;
         count = 1;
@@ -175,6 +183,7 @@ static void timer_expired(struct ucs_timer *timer)
     tcp_callers_check(iface, now);
     tcp_dials_check(iface, now);
     tcp_links_check(iface, now);
+    tcp_pipe_check(iface);
     tcp_leave(iface, nested);
 }
 
@@ -200,6 +209,7 @@ static void close_iface(struct uct_iface *super)
     }
     ucs_poller_drop(super->host->poller, &iface->timer.watch);
     ucs_close_fd(iface->reserve_fd);
+    tcp_pipe_close(&iface->pipe);
     ucs_unpublish(iface->record);
     while (iface->spare_count)
         free(iface->spares[--iface->spare_count].data);
@@ -217,6 +227,7 @@ static ucs_status_t open_iface(struct uct_device *device, struct uct_host *host,
     *iface = (struct tcp_iface){.listener.fd = -1,
                                 .timer.watch.fd = -1,
                                 .reserve_fd = -1,
+                                .pipe.fds = {-1, -1},
                                 .burst = 1,
                                 .inbox = malloc(TCP_INBOX_SIZE),
                                 .record = ucs_publish(&schema, host->record, "%s", device->name)};
@@ -255,6 +266,7 @@ static const struct uct_transport transport = {
     .reserve = tcp_reserve,
     .commit = tcp_commit,
     .send_zc = tcp_send_zc,
+    .send_pages = tcp_send_pages,
     .flush = tcp_flush,
     .poll = poll_iface,
     .arm = arm,

@@ -19,6 +19,13 @@ enum {
     MAX_PROBE_GAP = 120 /* seconds; the most that TCP_RTO_MAX_MS takes */
 };
 
+enum {
+    LOOPBACK_PAGES_MIN = 512 << 10,
+    REMOTE_PAGES_MIN = 1 << 20, /* spliced pages do not fill packets of small segments evenly */
+    SHORT_PATH = 30,            /* microseconds, there and back */
+    FEW_UNSENT = 128 << 10,
+};
+
 #define FIELD(member, name, type) UCS_FIELD(struct tcp_link_record, member, name, type)
 
 static const struct ucs_schema schema = {"socket", sizeof(struct tcp_link_record),
@@ -27,6 +34,7 @@ static const struct ucs_schema schema = {"socket", sizeof(struct tcp_link_record
                                              FIELD(remote, "remote_address", TEXT),
                                              FIELD(queued, "outstanding", NUMBER),
                                              FIELD(sent, "tx/bytes", NUMBER),
+                                             FIELD(spliced, "tx/spliced", NUMBER),
                                              FIELD(received, "rx/bytes", NUMBER),
                                              FIELD(writes, "tx/system_calls", NUMBER),
                                              FIELD(reads, "rx/system_calls", NUMBER),
@@ -175,12 +183,30 @@ void tcp_link_start(struct tcp_link *link, int fd, bool remote)
     link->watch.fd = fd;
     link->remote = remote;
     link->super.ready = true;
+    link->super.min_pages = remote ? 0 : LOOPBACK_PAGES_MIN;
     tcp_link_watch(link);
     if (remote) {
         /* It served the handshake, but would also end a link whose peer is merely not reading. */
         set_option(fd, TCP_USER_TIMEOUT, 0);
         tcp_wake_in(iface, check_period(iface));
     }
+}
+
+/* Over a longer path, waiting for pages to be returned costs more than copying them. */
+void tcp_link_gauge(struct tcp_link *link)
+{
+    struct tcp_info info = {.tcpi_min_rtt = UINT32_MAX};
+    socklen_t length = sizeof(info);
+
+    getsockopt(link->watch.fd, IPPROTO_TCP, TCP_INFO, &info, &length);
+    link->super.min_pages = info.tcpi_min_rtt <= SHORT_PATH ? REMOTE_PAGES_MIN : 0;
+}
+
+/* What waits in the socket is sent by whichever core takes an acknowledgement: often the reader's.
+ */
+void tcp_limit_unsent(const struct tcp_link *link, bool limited)
+{
+    set_option(link->watch.fd, TCP_NOTSENT_LOWAT, limited ? FEW_UNSENT : 0);
 }
 
 void tcp_link_publish(struct tcp_link *link)
@@ -271,7 +297,8 @@ void tcp_disconnect(struct uct_link *super, ucs_status_t status)
     if (link->watch.fd >= 0 && !link->error)
         tcp_push(link);
     retire(link);
-    tcp_complete(&out->lent_completion, status);
+    tcp_end_loans(&out->copies, out->copies.count, status);
+    tcp_end_loans(&out->pages, out->pages.count, status);
     tcp_complete(&out->flush_completion, status);
     if (link->record != &iface->unpublished)
         ucs_unpublish(link->record);
@@ -320,6 +347,7 @@ void tcp_links_check(struct tcp_iface *iface, uint64_t now)
             continue;
         if (check_life && link->remote && !link->error && is_cut(link, check_period(iface)))
             tcp_link_break(link, ETIMEDOUT);
+        tcp_return_pages(link);
         tcp_check_flush(link);
         if (link->out.flush_completion)
             ucs_timer_start(&iface->timer, now + TCP_RECHECK);

@@ -10,11 +10,15 @@
 
 enum {
     /* One large payload suggests another, so read little past it and that too is copied once. */
-    LARGE = 64 << 10,
+    LARGE = 192 << 10,
     READ_AHEAD = 1 << 10,
     /* Frames per poll. More would outrun the posted receives, and be copied once again. */
     BATCH = 64,
+    PLACED_BATCH = 4 << 20,   /* bytes per poll; no fewer than we write, or input would pile up */
+    BYTES_PER_PAUSED_NS = 32, /* some three times what a socket carries */
 };
+
+#define LONGEST_PAUSE (24 * UCS_MICROSECOND)
 
 static bool reject(struct tcp_link *link)
 {
@@ -31,6 +35,13 @@ static bool handle_control(struct tcp_link *link, const struct tcp_frame *frame)
         tcp_send_control(link, &receipt, sizeof(receipt));
         return true;
     }
+    if (frame->length == 0 && frame->kind == TCP_RETURN &&
+        frame->word <= tcp_loans_written(&link->out, &link->out.pages)) {
+        tcp_end_loans(&link->out.pages, frame->word, UCS_OK);
+        if (!link->out.pages.count)
+            tcp_limit_unsent(link, false);
+        return true;
+    }
     if (frame->length != 0 || frame->kind != TCP_RECEIPT || frame->word > link->out.written)
         return reject(link);
     link->out.confirmed = MAX(link->out.confirmed, frame->word);
@@ -44,7 +55,7 @@ static bool begin_payload(struct tcp_link *link, const struct tcp_frame *frame)
     const struct uct_host *host = link->super.iface->host;
     struct tcp_input *in = &link->in;
 
-    if (frame->kind == TCP_PLACED && frame->length <= TCP_MAX_PLACED && host->place) {
+    if (frame->kind != TCP_MESSAGE && frame->length <= TCP_MAX_PLACED && host->place) {
         in->payload =
             host->place(&link->super, frame->type % UCT_TYPES, frame->word, frame->length);
     } else if (frame->kind == TCP_MESSAGE && frame->length <= TCP_MAX_MESSAGE) {
@@ -72,6 +83,10 @@ static void advance_payload(struct tcp_link *link, size_t count)
     in->missing -= count;
     if (in->missing)
         return;
+    if (in->frame.kind == TCP_PAGES) {
+        link->out.returns_owed++;
+        tcp_return_pages(link);
+    }
     uct_deliver(link->super.iface->host, &link->super, in->frame.type, in->frame.word, in->payload,
                 in->frame.length);
     in->payload = NULL;
@@ -102,7 +117,7 @@ static void parse(struct tcp_link *link, const char *at, const char *end)
 
         if (ucs_likely(frame->kind == TCP_MESSAGE && present == padded)) {
             uct_deliver(host, &link->super, frame->type, frame->word, at, frame->length);
-        } else if (frame->kind > TCP_PLACED) {
+        } else if (frame->kind > TCP_PAGES) {
             if (!handle_control(link, frame))
                 return;
         } else {
@@ -120,6 +135,11 @@ static void parse(struct tcp_link *link, const char *at, const char *end)
 
 _Static_assert((size_t)TCP_INBOX_SIZE <= TCP_MAX_MESSAGE, "parse checks no whole frame's length");
 
+static size_t read_ahead(const struct tcp_input *in)
+{
+    return in->frame.length >= LARGE ? READ_AHEAD : TCP_INBOX_SIZE;
+}
+
 static ssize_t read_payload(struct tcp_link *link, char *inbox)
 {
     const struct tcp_input *in = &link->in;
@@ -129,7 +149,7 @@ static ssize_t read_payload(struct tcp_link *link, char *inbox)
 
     parts[0].iov_base = payload_cursor(in, &parts[0].iov_len);
     parts[1] = (struct iovec){padding, in->missing - parts[0].iov_len};
-    parts[2] = (struct iovec){inbox, in->frame.length >= LARGE ? READ_AHEAD : TCP_INBOX_SIZE};
+    parts[2] = (struct iovec){inbox, read_ahead(in)};
     return recvmsg(link->watch.fd, &message, 0);
 }
 
@@ -142,15 +162,38 @@ static void end_input(struct tcp_link *link, int error)
                   error == EPIPE ? "it closed the connection" : strerror(error));
 }
 
-static bool read_once(struct tcp_link *link)
+/*
+ * A reader that is hard on the heels of a stream takes it packet by packet, and each read competes
+ * with the kernel's delivery for the socket. So let some gather, but for only a small part of the
+ * time that the rest of the payload will take, or that the stream has taken so far.
+ */
+static void pace(struct tcp_link *link, size_t count, uint64_t start, bool drained)
+{
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
+
+    if (link != iface->hot)
+        return;
+    iface->run = link->in.missing ? iface->run + count : 0;
+
+    const uint64_t pause =
+        MIN((link->in.missing + iface->run / 4) / BYTES_PER_PAUSED_NS, LONGEST_PAUSE);
+
+    if (drained && count < LARGE && pause >= UCS_MICROSECOND)
+        iface->next_read = (start ? start : ucs_now()) + pause;
+}
+
+/* Sets `more` if it has begun a placed payload, of which the socket seems to hold more. */
+static bool read_once(struct tcp_link *link, bool *more)
 {
     char *inbox = tcp_iface(link->super.iface)->inbox;
     struct tcp_input *in = &link->in;
     const size_t kept = in->header_bytes;
-    const ssize_t result = in->payload
-                               ? read_payload(link, inbox)
-                               : recv(link->watch.fd, inbox + kept, TCP_INBOX_SIZE - kept, 0);
+    const uint64_t start = in->payload ? ucs_now() : 0;
+    const size_t room = in->payload ? in->missing + read_ahead(in) : TCP_INBOX_SIZE - kept;
+    const ssize_t result =
+        in->payload ? read_payload(link, inbox) : recv(link->watch.fd, inbox + kept, room, 0);
 
+    *more = false;
     if (result < 0 && (errno == EAGAIN || errno == EINTR))
         return false;
     if (result <= 0) {
@@ -167,6 +210,9 @@ static bool read_once(struct tcp_link *link)
     if (kept)
         memcpy(inbox, &in->frame, kept);
     parse(link, inbox, inbox + kept + ((size_t)result - placed));
+    pace(link, (size_t)result, start, (size_t)result < room);
+    *more = (size_t)result == room && in->missing && in->frame.kind != TCP_MESSAGE &&
+            link->watch.fd >= 0;
     return true;
 }
 
@@ -181,5 +227,12 @@ bool tcp_receive(struct tcp_link *link)
         if (is_own)
             return true;
     }
-    return read_once(link);
+
+    const uint64_t enough = link->record->received + PLACED_BATCH;
+    bool more;
+    const bool happened = read_once(link, &more);
+
+    while (more && link->record->received < enough)
+        read_once(link, &more);
+    return happened;
 }

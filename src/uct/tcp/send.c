@@ -7,9 +7,12 @@
 #include <sys/ioctl.h>
 
 enum {
-    SMALL = 2 << 10,    /* cheaper to copy than to describe to the kernel */
-    GATHER = 256 << 10, /* a burst is written whenever it reaches this */
-    BACKLOG = 256 << 10 /* what is kept for a full socket, give or take one message */
+    SMALL = 2 << 10,        /* cheaper to copy than to describe to the kernel */
+    GATHER = 256 << 10,     /* a burst is written whenever it reaches this */
+    BACKLOG = 256 << 10,    /* what is kept for a full socket, give or take one message */
+    LARGEST_PACKET = 65215, /* 64 KiB, less the room that Linux leaves for headers */
+    LENT_COPIES = 2 << 20,  /* about what is written between two polls */
+    LENT_PAGES = 6 << 20,   /* about what the peer may have yet to read */
 };
 
 static const char zeros[8];
@@ -78,32 +81,29 @@ static bool admit(struct tcp_link *link, size_t size)
 static size_t write_parts(struct tcp_link *link, struct iovec *parts, size_t count)
 {
     const struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
-    struct tcp_iface *iface = tcp_iface(link->super.iface);
     const ssize_t result = count == 1
                                ? send(link->watch.fd, parts->iov_base, parts->iov_len, MSG_NOSIGNAL)
                                : sendmsg(link->watch.fd, &message, MSG_NOSIGNAL);
+    const size_t taken = (size_t)MAX(result, 0);
 
-    link->record->writes++;
-    link->out.burst = iface->burst;
-    iface->idle_polls = 0;
-    if (result < 0) {
-        if (errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM)
-            link->error = errno;
-        return 0;
-    }
-    link->record->sent = link->out.written += (size_t)result;
-    return (size_t)result;
+    if (result < 0 && errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM)
+        link->error = errno;
+    tcp_count_write(link, taken);
+    return taken;
 }
 
 void tcp_drop_output(struct tcp_link *link)
 {
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
     struct tcp_output *out = &link->out;
 
+    if (iface->pipe.held && iface->pipe.link == link)
+        tcp_pipe_close(&iface->pipe);
     out->head = out->tail = out->limit = 0;
     out->blocked = false;
     link->record->queued = 0;
     ucs_list_detach(&link->held);
-    tcp_buffer_release(tcp_iface(link->super.iface), &out->buffer);
+    tcp_buffer_release(iface, &out->buffer);
 }
 
 /* Leaves the rest of the link's output to the next poll. */
@@ -124,6 +124,24 @@ static void cork(struct tcp_link *link, bool corked)
     if (link->out.corked != corked)
         setsockopt(link->watch.fd, IPPROTO_TCP, TCP_CORK, &value, sizeof(value));
     link->out.corked = corked;
+}
+
+/*
+ * A cork keeps back less than one segment, and where those are small the kernel sends many as one
+ * packet. Returns how much of a write of `size` would make a short one.
+ */
+static size_t excess(struct tcp_link *link, size_t size)
+{
+    struct tcp_output *out = &link->out;
+    int segment = 0;
+    socklen_t length = sizeof(segment);
+
+    if (!link->remote || !out->corked || size < GATHER / 2)
+        return 0;
+    if (!out->packet &&
+        getsockopt(link->watch.fd, IPPROTO_TCP, TCP_MAXSEG, &segment, &length) == 0 && segment > 0)
+        out->packet = LARGEST_PACKET - LARGEST_PACKET % (unsigned)segment;
+    return out->packet ? size % out->packet : 0;
 }
 
 static void after_write(struct tcp_link *link)
@@ -148,6 +166,8 @@ static void after_write(struct tcp_link *link)
     }
     if (out->blocked != was_blocked)
         tcp_link_watch(link);
+    if (out->returns_owed)
+        tcp_return_pages(link);
 }
 
 /* Describes the last `unsent` bytes of a payload and its padding. Returns the number of parts. */
@@ -163,28 +183,90 @@ static size_t describe_payload(struct iovec *parts, const char *data, size_t len
     return count;
 }
 
-/* Writes the buffer and then the end of a payload, and returns how much of that is left. */
-static size_t write_with(struct tcp_link *link, const char *data, size_t length, size_t unsent)
+/*
+ * Writes the buffer and then the end of a payload, but for the last `kept` bytes.
+ * Returns how much of the payload is left.
+ */
+static size_t write_with(struct tcp_link *link, const char *data, size_t length, size_t unsent,
+                         size_t kept)
 {
     struct tcp_output *out = &link->out;
     struct iovec parts[3] = {{out->buffer.data + out->head, queued(out)}};
-    const size_t count = 1 + describe_payload(parts + 1, data, length, unsent);
+    size_t count = 1 + describe_payload(parts + 1, data, length, unsent);
+
+    for (; count > 1 && kept >= parts[count - 1].iov_len; count--)
+        kept -= parts[count - 1].iov_len;
+    parts[count - 1].iov_len -= kept;
+
     const size_t taken = write_parts(link, parts, count), from_buffer = MIN(taken, queued(out));
 
     out->head += from_buffer;
     return unsent - (taken - from_buffer);
 }
 
+static void gather(struct tcp_link *link)
+{
+    link->record->queued = queued(&link->out);
+    link->out.limit = MIN(link->out.buffer.size, GATHER);
+    hold(link);
+}
+
+/* Copies the end of a payload to the buffer, which has room. */
+static void keep_payload(struct tcp_output *out, const char *data, size_t length, size_t unsent)
+{
+    struct iovec rest[2];
+    const size_t count = describe_payload(rest, data, length, unsent);
+
+    if (!queued(out))
+        out->head = out->tail = tcp_padding(unsent);
+    for (size_t i = 0; i < count; i++) {
+        memcpy(out->buffer.data + out->tail, rest[i].iov_base, rest[i].iov_len);
+        out->tail += rest[i].iov_len;
+    }
+}
+
+/* Returns whether to go on, and copy any of the lent payload that is left. */
+static bool write_pages(struct tcp_link *link)
+{
+    if (queued(&link->out))
+        write_with(link, NULL, 0, 0, 0);
+    return !queued(&link->out) && tcp_splice(link);
+}
+
+/* With `more`, a last short packet waits for the next poll, and for what is sent until then. */
+static void push(struct tcp_link *link, bool more)
+{
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
+    struct tcp_output *out = &link->out;
+    const bool splices = out->lent_unsent && out->splices;
+
+    if (more || splices)
+        cork(link, true);
+
+    const size_t kept = more && !splices ? excess(link, queued(out) + out->lent_unsent) : 0;
+
+    if ((!splices || write_pages(link)) && (queued(out) || out->lent_unsent))
+        out->lent_unsent = write_with(link, out->lent, out->lent_length, out->lent_unsent, kept);
+    if (!more)
+        cork(link, false);
+
+    const bool trimmed = kept && queued(out) + out->lent_unsent == kept;
+
+    if (trimmed) {
+        keep_payload(out, out->lent, out->lent_length, out->lent_unsent);
+        out->lent_unsent = 0;
+    }
+    if (tcp_loans_written(out, &out->copies))
+        ucs_list_enlist(&iface->due, &link->due);
+    if (trimmed)
+        gather(link);
+    else
+        after_write(link);
+}
+
 void tcp_push(struct tcp_link *link)
 {
-    struct tcp_output *out = &link->out;
-
-    if (queued(out) || out->lent_unsent)
-        out->lent_unsent = write_with(link, out->lent, out->lent_length, out->lent_unsent);
-    cork(link, false);
-    if (out->lent_completion && !out->lent_unsent)
-        ucs_list_enlist(&tcp_iface(link->super.iface)->due, &link->due);
-    after_write(link);
+    push(link, false);
 }
 
 static bool in_burst(const struct tcp_link *link)
@@ -205,11 +287,10 @@ static void dispatch(struct tcp_link *link)
     if (!in_burst(link)) {
         tcp_push(link);
     } else if (queued(out) < GATHER) {
-        out->limit = MIN(out->buffer.size, GATHER);
-        hold(link);
+        gather(link);
     } else {
         cork(link, true);
-        write_with(link, NULL, 0, 0);
+        write_with(link, NULL, 0, 0, 0);
         after_write(link);
     }
 }
@@ -220,22 +301,18 @@ static void send_directly(struct tcp_link *link, unsigned type, uint64_t word, c
 {
     struct tcp_output *out = &link->out;
     const size_t padded = ucs_align_up(length, 8);
-    struct iovec rest[2];
 
     append_frame(out, TCP_MESSAGE, type, word, length);
     out->tail += sizeof(struct tcp_frame);
     cork(link, in_burst(link));
 
-    const size_t unsent = write_with(link, data, length, padded);
-    const size_t count = describe_payload(rest, data, length, unsent);
+    const size_t kept = excess(link, queued(out) + padded);
 
-    if (!queued(out))
-        out->head = out->tail = tcp_padding(unsent);
-    for (size_t i = 0; i < count; i++) {
-        memcpy(out->buffer.data + out->tail, rest[i].iov_base, rest[i].iov_len);
-        out->tail += rest[i].iov_len;
-    }
-    after_write(link);
+    keep_payload(out, data, length, write_with(link, data, length, padded, kept));
+    if (kept && queued(out) == kept)
+        gather(link);
+    else
+        after_write(link);
 }
 
 static UCS_NOINLINE bool send_slowly(struct tcp_link *link, unsigned type, uint64_t word,
@@ -288,23 +365,47 @@ void tcp_commit(struct uct_link *super, unsigned type, uint64_t word, size_t len
         dispatch(link);
 }
 
-bool tcp_send_zc(struct uct_link *super, unsigned type, uint64_t word, const void *data,
-                 size_t length, struct uct_completion *completion)
+static bool lend(struct tcp_link *link, enum tcp_kind kind, unsigned type, uint64_t word,
+                 const void *data, size_t length, struct uct_completion *completion)
 {
-    struct tcp_link *link = tcp_link(super);
     struct tcp_output *out = &link->out;
+    const bool splices = kind == TCP_PAGES;
+    struct tcp_loans *loans = splices ? &out->pages : &out->copies;
+    const size_t most_kept = link->remote ? tcp_frame_size(LARGEST_PACKET) : 0;
 
-    if (out->lent_completion || out->blocked || !admit(link, sizeof(struct tcp_frame)))
+    if (loans->count == TCP_LOANS ||
+        loans->count * length >= (splices ? LENT_PAGES : LENT_COPIES) || out->blocked ||
+        !admit(link, sizeof(struct tcp_frame) + most_kept))
         return false;
-    append_frame(out, TCP_PLACED, type, word, length);
+    if (splices && !loans->count)
+        tcp_limit_unsent(link, true);
+    append_frame(out, kind, type, word, length);
     out->tail += sizeof(struct tcp_frame);
     out->lent = data;
     out->lent_length = length;
     out->lent_unsent = ucs_align_up(length, 8);
-    out->lent_completion = completion;
-    tcp_push(link);
-    super->iface->host->poll_soon(super->iface->host);
+    out->lender = loans;
+    out->splices = splices;
+    loans->list[loans->count++] = completion;
+    push(link, splices || loans->count > 1);
+    link->super.iface->host->poll_soon(link->super.iface->host);
     return true;
+}
+
+bool tcp_send_zc(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                 size_t length, struct uct_completion *completion)
+{
+    if (!lend(tcp_link(link), TCP_PLACED, type, word, data, length, completion))
+        return false;
+    if (!link->min_pages)
+        tcp_link_gauge(tcp_link(link));
+    return true;
+}
+
+bool tcp_send_pages(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                    size_t length, struct uct_completion *completion)
+{
+    return lend(tcp_link(link), TCP_PAGES, type, word, data, length, completion);
 }
 
 bool tcp_send_control(struct tcp_link *link, const void *bytes, size_t size)

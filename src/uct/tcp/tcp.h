@@ -8,6 +8,7 @@
 enum {
     TCP_INBOX_SIZE = 256 << 10,
     TCP_SPARE_BUFFERS = 4,
+    TCP_LOANS = 8,
 };
 
 #define TCP_RECHECK (20 * UCS_MILLISECOND) /* for what the kernel gives no event for */
@@ -20,13 +21,19 @@ struct tcp_buffer {
 
 struct tcp_link_record {
     char local[UCT_IP_TEXT], remote[UCT_IP_TEXT];
-    uint64_t queued, sent, received; /* bytes */
+    uint64_t queued, sent, spliced, received; /* bytes */
     uint64_t writes, reads, stalls;
 };
 
 struct tcp_iface_record {
     uint64_t accepted, refused, strays;
     uint16_t port;
+};
+
+/* The calls of send_zc, or of send_pages, that have yet to complete; oldest first. */
+struct tcp_loans {
+    size_t count;
+    struct uct_completion *list[TCP_LOANS];
 };
 
 struct tcp_output {
@@ -37,12 +44,16 @@ struct tcp_output {
     uint64_t written;   /* bytes given to the kernel */
     uint64_t confirmed; /* no flush needs to wait for the stream before this offset */
     bool blocked;       /* the socket is full */
+    uint32_t packet;    /* the most that the kernel sends as one, once we know */
     bool corked;        /* the kernel keeps back a last, short packet */
 
-    /* The payload of one send_zc, which follows the buffer. The count includes its padding. */
+    /* The payload of the latest loan, which follows the buffer. The count includes its padding. */
     const char *lent;
     size_t lent_length, lent_unsent;
-    struct uct_completion *lent_completion;
+    const struct tcp_loans *lender;
+    bool splices;          /* the rest of it need not be copied */
+    uint32_t returns_owed; /* to the peer, for its pages */
+    struct tcp_loans copies, pages;
 
     uint64_t flush_offset;
     struct uct_completion *flush_completion;
@@ -72,6 +83,13 @@ struct tcp_link {
     struct ucs_list list, held, due;
 };
 
+struct tcp_pipe {
+    int fds[2];
+    size_t held; /* the next bytes of `link`, whose socket is full */
+    const struct tcp_link *link;
+    bool used; /* since the last check */
+};
+
 struct tcp_device {
     struct uct_device super;
     struct uct_ip ip;
@@ -85,6 +103,8 @@ struct tcp_iface {
     unsigned users; /* the host's links, and connections that may become one */
     unsigned idle_polls, busy_polls;
     uint64_t next_look; /* when a long idle iface next asks the kernel */
+    uint64_t next_read; /* of the hot link, or 0 */
+    size_t run;         /* bytes read since a read last ended with a frame */
     uint64_t burst;     /* counts polls; a burst is what is sent between two */
     bool in_poll, parked;
     struct ucs_list held; /* links with gathered output */
@@ -97,6 +117,7 @@ struct tcp_iface {
     } unread;
     struct tcp_buffer spares[TCP_SPARE_BUFFERS];
     unsigned spare_count;
+    struct tcp_pipe pipe;
 
     struct ucs_watch listener;
     int reserve_fd; /* given up to turn a caller away when descriptors have run out */
@@ -132,6 +153,22 @@ static inline void tcp_wake_in(struct tcp_iface *iface, uint64_t delay)
     ucs_timer_start(&iface->timer, ucs_now() + delay);
 }
 
+static inline void tcp_count_write(struct tcp_link *link, size_t bytes)
+{
+    struct tcp_iface *iface = tcp_iface(link->super.iface);
+
+    link->record->writes++;
+    link->record->sent = link->out.written += bytes;
+    link->out.burst = iface->burst;
+    iface->idle_polls = 0;
+}
+
+/* How many of the loans the kernel has taken whole. */
+static inline size_t tcp_loans_written(const struct tcp_output *out, const struct tcp_loans *loans)
+{
+    return loans->count - (out->lent_unsent && out->lender == loans);
+}
+
 /* iface.c */
 
 /* Makes a buffer at least this large, keeping its contents. */
@@ -146,6 +183,10 @@ unsigned tcp_leave(struct tcp_iface *iface, bool nested);
 struct tcp_link *tcp_link_new(struct tcp_iface *iface, const struct uct_dial *dial);
 /* Gives the link its connected socket, and makes it ready. */
 void tcp_link_start(struct tcp_link *link, int fd, bool remote);
+/* Sets min_pages if the path is short. */
+void tcp_link_gauge(struct tcp_link *link);
+/* Whether the socket takes only a little more than it can send at once. */
+void tcp_limit_unsent(const struct tcp_link *link, bool limited);
 void tcp_link_publish(struct tcp_link *link);
 /* Brings the events that are watched into line with the link's state. */
 void tcp_link_watch(struct tcp_link *link);
@@ -167,6 +208,8 @@ void *tcp_reserve(struct uct_link *link, size_t length);
 void tcp_commit(struct uct_link *link, unsigned type, uint64_t word, size_t length);
 bool tcp_send_zc(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                  size_t length, struct uct_completion *completion);
+bool tcp_send_pages(struct uct_link *link, unsigned type, uint64_t word, const void *data,
+                    size_t length, struct uct_completion *completion);
 ucs_status_t tcp_flush(struct uct_link *link, struct uct_completion *completion);
 /* Sends bytes that no flush waits for, if there is room. */
 bool tcp_send_control(struct tcp_link *link, const void *bytes, size_t size);
@@ -188,9 +231,21 @@ static inline void tcp_complete(struct uct_completion **slot, ucs_status_t statu
 /* Completes the flush, if there is one and it is done. */
 void tcp_check_flush(struct tcp_link *link);
 
+/* splice.c */
+
+/* Writes what it can of the lent payload. Returns whether to go on, and copy any that is left. */
+bool tcp_splice(struct tcp_link *link);
+/* Completes the oldest. */
+void tcp_end_loans(struct tcp_loans *loans, size_t count, ucs_status_t status);
+/* Tells the peer of the pages that we have read, if there are any and there is room. */
+void tcp_return_pages(struct tcp_link *link);
+void tcp_pipe_close(struct tcp_pipe *pipe);
+/* Closes the pipe if it is no longer in use. */
+void tcp_pipe_check(struct tcp_iface *iface);
+
 /* receive.c */
 
-/* Delivers a batch, after one read if none is waiting. Returns whether anything happened. */
+/* Delivers a batch, after reading if none is waiting. Returns whether anything happened. */
 bool tcp_receive(struct tcp_link *link);
 
 /* connect.c */

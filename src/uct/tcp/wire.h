@@ -7,7 +7,7 @@
 #define TCP_MAGIC "Weft"
 
 enum {
-    TCP_VERSION = 1,
+    TCP_VERSION = 2,
     TCP_MAX_MESSAGE = 256 << 10,
     TCP_MAX_PLACED = 1 << 30,
 };
@@ -35,8 +35,10 @@ struct tcp_greeting {
 enum tcp_kind {
     TCP_MESSAGE,
     TCP_PLACED,  /* from send_zc */
+    TCP_PAGES,   /* from send_pages */
     TCP_FLUSH,   /* asks for a receipt, since the kernel may delay its own for 40 ms */
     TCP_RECEIPT, /* repeats the word of a TCP_FLUSH */
+    TCP_RETURN,  /* the word counts further TCP_PAGES that have been read to their end */
 };
 
 /* The payload follows, padded to 8 bytes. */

@@ -9,6 +9,7 @@
 #include <fstream>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
@@ -146,6 +147,127 @@ TEST(Sandbox, NoRandomNumbersIsAnError)
         forbid({SYS_getrandom}, ENOSYS);
         EXPECT_TRUE(one_line(stderr_of([] { EXPECT_ANY_THROW(Node()); }), "getrandom"));
     });
+}
+
+// Over tcp, long messages go to the socket as pages, and not as a copy.
+class TcpPages : public testing::Test
+{
+protected:
+    static constexpr size_t LONG = 5 * MiB + 3;
+
+    // `prepare` is given the data, and returns the memory from which to send it.
+    static void transfer(
+        const std::function<const void *(const Bytes &)> &prepare,
+        const std::function<void()> &meanwhile = [] {})
+    {
+        in_child([&] {
+            Node sender, receiver;
+            Endpoint &ep = sender.connect(receiver);
+            exchange(ep, receiver);
+            const Bytes out = pattern(LONG, 1);
+            Bytes in = blank(LONG);
+            const uint8_t untouched = in[0];
+            const std::vector<Op *> ops = {&tag_send(ep, {prepare(out), LONG}, 1),
+                                           &tag_recv(receiver, in, 1)};
+            progress_until([&] { return in[0] != untouched; }, "the transfer to begin");
+            meanwhile();
+            expect_all_ok(ops);
+            EXPECT_TRUE(same(out, in));
+        });
+    }
+
+    static const void *in_place(const Bytes &out)
+    {
+        return out.data();
+    }
+
+    ScopedEnv settings{"UCX_TLS=tcp"};
+};
+
+TEST_F(TcpPages, AreCopiedIfASystemCallIsRefused)
+{
+    for (unsigned call : {SYS_pipe2, SYS_vmsplice, SYS_splice}) {
+        transfer([&](const Bytes &out) { return forbid({call}), out.data(); });
+        transfer(in_place, [&] { forbid({call}, ENOSYS); });
+    }
+}
+
+TEST_F(TcpPages, NeedNoDescriptor)
+{
+    transfer(
+        [](const Bytes &out) {
+            set_limit(RLIMIT_NOFILE, 64);
+            while (dup(STDERR_FILENO) >= 0)
+                continue;
+            return out.data();
+        },
+        [] { set_limit(RLIMIT_NOFILE, 256); });
+}
+
+TEST_F(TcpPages, SurviveAFork)
+{
+    transfer(in_place, [] { in_child([] {}); });
+}
+
+// Secret memory cannot be pinned. On a kernel that has none, the refusal is feigned.
+TEST_F(TcpPages, ComeFromAReadOnlyFileAndFromMemoryThatCannotBePinned)
+{
+    transfer([](const Bytes &out) {
+        const int file = memfd_create("data", 0), secret = int(syscall(SYS_memfd_secret, 0));
+        require(write(file, out.data(), LONG) == ssize_t(LONG), "a file");
+        auto *memory = static_cast<char *>(mmap(nullptr, LONG, PROT_READ, MAP_PRIVATE, file, 0));
+        if (secret >= 0 && ftruncate(secret, 64 * KiB) == 0) {
+            require(mmap(memory + MiB, 64 * KiB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                         secret, 0) != MAP_FAILED,
+                    "secret memory");
+            memcpy(memory + MiB, &out[MiB], 64 * KiB);
+        } else {
+            forbid({SYS_vmsplice}, EFAULT);
+        }
+        return memory;
+    });
+}
+
+// The receiver is stopped with the pages in its socket. Only a late stop lets its receive succeed.
+TEST_F(TcpPages, ThatChangeAfterAForcedCloseAreNotReceived)
+{
+    const size_t size = 512 * KiB;
+    Child receiver([&](const Channel &other) {
+        Node node;
+        meet(node, other, HANDLED);
+        // This opens the window far enough.
+        for (int i = 0; i < 4; i++)
+            recv_pattern(node, LONG, 1);
+        Bytes in = blank(size);
+        arrival(node, 2);
+        progress_all();
+        const Op &receive = tag_recv(node, in, 2);
+        require(raise(SIGSTOP) == 0, "a stop");
+        if (receive.wait() == UCS_OK) {
+            EXPECT_TRUE(same(pattern(size, 2), in));
+        }
+    });
+    Node node;
+    Endpoint &ep = meet(node, receiver, HANDLED);
+    for (int i = 0; i < 4; i++)
+        send_pattern(ep, LONG, 1);
+    Bytes out = pattern(size, 2);
+    const std::vector<Op *> sends = {&tag_send(ep, out, 2), &tag_send(ep, out, 3)};
+    siginfo_t stopped = {};
+    progress_until(
+        [&] {
+            waitid(P_PID, receiver.pid, &stopped, WSTOPPED | WNOHANG);
+            return stopped.si_pid != 0;
+        },
+        "the receiver to stop");
+    settle();
+    ep.close(UCP_EP_CLOSE_FLAG_FORCE).wait();
+    for (const Op *send : sends)
+        send->wait();
+    fill_pattern(out.data(), size, 3);
+    receiver.resume();
+    progress_until([&] { return receiver.has_ended(); }, "the receiver");
+    EXPECT_TRUE(receiver.succeeded());
 }
 
 // Becomes root of a user namespace, which leaves no rights over processes outside it.

@@ -2,8 +2,10 @@
 #include "common/network.h"
 #include "uct/host.h"
 
+#include <csignal>
 #include <memory>
 #include <netinet/tcp.h>
+#include <random>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -219,7 +221,7 @@ TEST_F(Tcp, KeepsNoBufferForAnIdleLink)
             EXPECT_EQ(nullptr, tcp_link(end.link)->out.buffer.data);
         }
     }
-    EXPECT_LE(sizeof(struct tcp_link), 384U);
+    EXPECT_LE(sizeof(struct tcp_link), 512U);
 }
 
 TEST_F(Tcp, ReassemblesFramesCutAtAnyByte)
@@ -270,10 +272,11 @@ TEST_F(Tcp, DropsStrangersAndNothingElse)
 
 TEST_F(Tcp, FailsOnlyTheLinkThatCarriesNonsense)
 {
-    for (tcp_frame frame : {tcp_frame{0, TCP_MAX_MESSAGE + 1, 0, TCP_MESSAGE},
-                            tcp_frame{0, TCP_MAX_PLACED + 1, 0, TCP_PLACED},
-                            tcp_frame{1, 8, 0, TCP_PLACED}, tcp_frame{0, 8, 0, TCP_FLUSH},
-                            tcp_frame{9999, 0, 0, TCP_RECEIPT}, tcp_frame{0, 0, 0, 77}}) {
+    for (tcp_frame frame :
+         {tcp_frame{0, TCP_MAX_MESSAGE + 1, 0, TCP_MESSAGE},
+          tcp_frame{0, TCP_MAX_PLACED + 1, 0, TCP_PLACED}, tcp_frame{1, 8, 0, TCP_PLACED},
+          tcp_frame{0, 8, 0, TCP_FLUSH}, tcp_frame{9999, 0, 0, TCP_RECEIPT},
+          tcp_frame{1, 0, 0, TCP_RETURN}, tcp_frame{0, 0, 0, 77}}) {
         Stranger peer(*a, b->address());
         End &end = peer.introduce(*b);
         end.refuses_to_place = frame.word == 1;
@@ -303,6 +306,140 @@ TEST_F(Tcp, KeepsItsHelloFromTheWrongWorker)
     await_failure(end);
     EXPECT_NE(std::string::npos, end.reason.find("stale")) << end.reason;
     EXPECT_TRUE(b->accepted.empty());
+}
+
+// Returns null if the link has no room.
+Completion *try_pages(End &end, const Message &message)
+{
+    Completion &done = end.host->completion();
+    done.buffer = message.data;
+    if (end.link->transport->send_pages(end.link, message.type, message.word, done.buffer.data(),
+                                        done.buffer.size(), &done))
+        return &done;
+    end.host->completions.pop_back();
+    return nullptr;
+}
+
+Completion &send_pages(End &end, const Message &message)
+{
+    Completion *done = nullptr;
+    run_until([&] { return (done = try_pages(end, message)) != nullptr; }, "room for pages");
+    return *done;
+}
+
+void expect_success(const Host &host)
+{
+    for (const Completion &done : host.completions) {
+        sleep_until([&] { return done.calls != 0; }, "a completion");
+        EXPECT_EQ(UCS_OK, done.status);
+    }
+}
+
+TEST_F(Tcp, MixesPagesWithOtherTrafficBothWays)
+{
+    std::mt19937 random(test_seed());
+    std::vector<size_t> sizes;
+    for (size_t n = 0; n < 200; n++) {
+        const unsigned way = random() % 3;
+        sizes.push_back(random() % (way != 0 && random() % 4 == 0 ? MiB : 100));
+        for (End *end : {near, far}) {
+            if (way == 2)
+                send_pages(*end, numbered(n, sizes[n]));
+            else
+                end->send(numbered(n, sizes[n]), way == 1 ? End::LEND : End::COPY);
+        }
+    }
+    expect_success(*a);
+    expect_success(*b);
+    for (End *end : {near, far}) {
+        for (size_t n = 0; n < sizes.size(); n++)
+            end->expect(numbered(n, sizes[n]));
+        EXPECT_NE(0U, counters(*end).spliced);
+    }
+}
+
+TEST_F(Tcp, KeepsPagesUntilTheyAreReadAndThePipeUntilItIsIdle)
+{
+    const size_t descriptors = open_descriptors();
+    b->paused = true;
+    const Completion &done = send_pages(*near, numbered(1, 20 * KiB + 1));
+    EXPECT_EQ(20 * KiB + 1, counters(*near).spliced);
+    near->flush();
+    sleep_until([&] { return open_descriptors() == descriptors; }, "the pipe to close");
+    EXPECT_EQ(0U, done.calls);
+    b->paused = false;
+    expect_success(*a);
+    far->expect(numbered(1, 20 * KiB + 1));
+}
+
+TEST_F(Tcp, FullLinkKeepsItsPagesFromTheOthers)
+{
+    const tcp_pipe &pipe = tcp_iface(a->iface)->pipe;
+    Host third;
+    End &other = a->connect(third.address()), &other_far = third.next_accepted();
+    for (size_t n = 0; n < 2; n++) {
+        near = &a->connect(b->address());
+        far = &b->next_accepted();
+        b->paused = true;
+        const Completion &stuck = send_pages(*near, numbered(n, 16 * MiB));
+        ASSERT_NE(0U, pipe.held);
+        ASSERT_NE(nullptr, try_pages(other, numbered(2, MiB)));
+        other_far.expect(numbered(2, MiB));
+        if (n == 1) {
+            near->disconnect();
+            EXPECT_EQ(UCS_ERR_CANCELED, stuck.status);
+        } else {
+            sleep_until([&] { return pipe.fds[0] < 0; }, "the pipe to close");
+            b->paused = false;
+            far->expect(numbered(n, 16 * MiB));
+            expect_success(*a);
+        }
+    }
+    const uint64_t spliced = counters(other).spliced;
+    send_pages(other, numbered(3, MiB));
+    other_far.expect(numbered(3, MiB));
+    EXPECT_EQ(spliced + MiB, counters(other).spliced);
+}
+
+TEST_F(Tcp, RefusesTheReturnOfPagesThatItHasNotSent)
+{
+    Stranger peer(*a, b->address());
+    End &end = peer.introduce(*b);
+    const Completion &done = send_pages(end, numbered(1, 16 * MiB));
+    peer.write(bytes_of(tcp_frame{1, 0, 0, TCP_RETURN}));
+    await_failure(end);
+    EXPECT_EQ(UCS_ERR_IO_ERROR, end.failure);
+    EXPECT_EQ(0U, done.calls);
+}
+
+TEST(TcpSignals, PagesForADeadSocketLeaveSigpipeAsItWas)
+{
+    ScopedEnv settings("UCX_TLS=tcp");
+    auto body = [](const Channel &) {
+        sigset_t broken, now;
+        sigemptyset(&broken);
+        sigaddset(&broken, SIGPIPE);
+        require(signal(SIGPIPE, SIG_DFL) != SIG_ERR, "the default action");
+        Host a, b;
+        for (const auto &[blocked, pending] : {std::pair(0, 0), {1, 0}, {1, 1}}) {
+            End &near = a.connect(b.address());
+            b.next_accepted();
+            pthread_sigmask(blocked != 0 ? SIG_BLOCK : SIG_UNBLOCK, &broken, nullptr);
+            require(pending == 0 || raise(SIGPIPE) == 0, "a signal");
+            // The header has gone, so it is the next pages that meet the end of the socket.
+            b.paused = true;
+            send_pages(near, numbered(1, 16 * MiB));
+            shutdown(tcp_link(near.link)->watch.fd, SHUT_WR);
+            await_failure(near);
+            b.paused = false;
+            EXPECT_EQ(pending == 0, counters(near).spliced != 0);
+            sigpending(&now);
+            EXPECT_EQ(pending, sigismember(&now, SIGPIPE));
+            pthread_sigmask(SIG_BLOCK, nullptr, &now);
+            EXPECT_EQ(blocked, sigismember(&now, SIGPIPE));
+        }
+    };
+    EXPECT_TRUE(Child(body).succeeded());
 }
 
 TEST(TcpLimits, TurnsCallersAwayWhenOutOfDescriptors)
@@ -416,6 +553,34 @@ TEST_F(TcpNetwork, MakesOneLinkWhenManyAddressesWork)
                    wakeups_in(0.05);
                    EXPECT_EQ(1U, host.ends.size());
                    other.tell();
+               }});
+}
+
+TEST_F(TcpNetwork, BurstsInWholePacketsLoseNoByte)
+{
+    auto each = [](const std::function<void(const Message &, End::Method)> &action) {
+        std::mt19937 random(test_seed());
+        for (size_t n = 0; n < 150; n++) {
+            const auto method = End::Method(random() % 3);
+            const size_t size = random() % (method == End::LEND ? 600 * KiB : 256 * KiB);
+            action(numbered(n, size), method);
+        }
+    };
+    two_hosts({FIRST_ADDRESS,
+               [&](const Channel &other) {
+                   Host host;
+                   End &end = host.connect(address_from(other));
+                   each([&](const Message &message, auto method) { end.send(message, method); });
+                   expect_success(host);
+                   end.flush();
+                   EXPECT_NE(0U, tcp_link(end.link)->out.packet);
+               }},
+              {SECOND_ADDRESS, [&](const Channel &other) {
+                   Host host;
+                   other.tell(bytes_of(host.address()));
+                   End &end = host.next_accepted();
+                   each([&](const Message &message, auto) { end.expect(message); });
+                   await_failure(end);
                }});
 }
 
