@@ -339,6 +339,28 @@ TEST_F(Failover, GoesToTcpAndComesBack)
     work();
 }
 
+TEST_F(Failover, ComesBackWhileTcpHoldsPages)
+{
+    const Bytes out = pattern(512 * KiB, 1);
+    start("UCX_NET_DEVICES=mlx5_0:1,lo UCX_TLS=rc_mlx5,tcp");
+    stderr_of([&] {
+        work([] { weft_sim("port-down"); });
+        await_transport("tcp/lo");
+    });
+    weft_sim("port-up");
+    while (!HasFailure() && a->view().failbacks == 0) {
+        std::vector<Bytes> in(4, Bytes(out.size()));
+        std::vector<Op *> ops;
+        for (Bytes &buffer : in) {
+            ops.push_back(&tag_recv(b->node, buffer, 1));
+            ops.push_back(&tag_send(*a->ep, out, 1));
+        }
+        expect_all_ok(ops);
+        for (const Bytes &buffer : in)
+            EXPECT_TRUE(same(out, buffer));
+    }
+}
+
 TEST_F(Failover, StartsOnTcpDuringAnOutageAndThenSpeedsUp)
 {
     start("UCX_NET_DEVICES=mlx5_0:1,lo UCX_TLS=rc_mlx5,tcp");
