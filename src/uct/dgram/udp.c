@@ -165,13 +165,13 @@ static size_t udp_mtu(struct uct_dgram *engine, struct uct_dgram_path *path)
     const int fd = ucs_own_fd(socket(address.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
     const int headers =
         v6 && !IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr) ? V6_HEADERS : V4_HEADERS;
-    int mtu = 1280; /* if we are out of descriptors */
+    int mtu = 1280; /* if the kernel cannot be asked */
     socklen_t length = sizeof(mtu);
-    const bool routed = fd < 0 || (connect(fd, &address.any, uct_ip_length(&address)) == 0 &&
-                                   getsockopt(fd, v6 ? SOL_IPV6 : SOL_IP, v6 ? IPV6_MTU : IP_MTU,
-                                              &mtu, &length) == 0);
+    const bool routed = fd < 0 || connect(fd, &address.any, uct_ip_length(&address)) == 0;
 
     (void)engine;
+    if (routed)
+        getsockopt(fd, v6 ? SOL_IPV6 : SOL_IP, v6 ? IPV6_MTU : IP_MTU, &mtu, &length);
     ucs_close_fd(fd);
     return routed ? (size_t)MAX(mtu - headers, UCT_DGRAM_MIN_PACKET) : 0;
 }
