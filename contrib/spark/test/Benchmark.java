@@ -111,7 +111,8 @@ public final class Benchmark {
     private Object bytes(long size) {
         JavaPairRDD<Integer, byte[]> shuffled = shuffle(size, REDUCERS);
         long total = shuffled.map(record -> (long)record._2().length).reduce(Long::sum);
-        shuffled.rdd().cleanShuffleDependencies(true);
+        // Weft frees deleted files a moment late, so with Netty too the next job pays for that.
+        shuffled.rdd().cleanShuffleDependencies(false);
         return total;
     }
 

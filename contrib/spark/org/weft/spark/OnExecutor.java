@@ -37,7 +37,7 @@ final class OnExecutor implements ExecutorPlugin {
     private static final int DISK_THREADS = 8;
     private static final int WAITING_THREADS = 64;
     private static final int IDLE_THREAD_SECONDS = 60;
-    private static final int OPEN_FILE_SECONDS = 1;
+    private static final int OPEN_FILE_MILLISECONDS = 250;
 
     private PluginContext context;
     private Worker worker;
@@ -87,7 +87,7 @@ final class OnExecutor implements ExecutorPlugin {
         Executor disk =
             ThreadUtils.newDaemonCachedThreadPool("weft-disk", DISK_THREADS, IDLE_THREAD_SECONDS);
         FileCache files = new FileCache(
-            CompletableFuture.delayedExecutor(OPEN_FILE_SECONDS, TimeUnit.SECONDS, disk));
+            CompletableFuture.delayedExecutor(OPEN_FILE_MILLISECONDS, TimeUnit.MILLISECONDS, disk));
         ShuffleIndex index =
             new ShuffleIndex(() -> SparkEnv.get().shuffleManager().shuffleBlockResolver(), files);
         BlockServer server = new BlockServer(worker, address, pool, disk, files, index);
