@@ -10,6 +10,7 @@
 #include "ucs/background.h"
 #include "ucs/beacon.h"
 #include "ucs/log.h"
+#include "ucs/pool.h"
 #include "ucs/table.h"
 #include "uct/devices.h"
 
@@ -115,7 +116,7 @@ struct ucp_worker {
     unsigned leaving; /* endpoints whose last output has yet to go */
     unsigned fence;   /* counts calls of ucp_worker_fence */
 
-    struct ucs_pool internal_requests, small_messages[2];
+    struct ucs_pool internal_requests, small_messages[3];
     struct ucs_table awaited; /* requests that a peer will answer */
     uint32_t next_salt;
     /* Hashed by uid. Not with uthash, whose 56 bytes for each would make endpoints too dear. */

@@ -1,11 +1,15 @@
 #include "ucp/match.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 enum {
     SHALLOW = 12, /* entries that a search may pass before hashing pays */
     FEWEST_BITS = 5,
     INDEXES_MAX = 8, /* of the unexpected queue, where each costs memory for every message */
+    SPARE_NUMBERS = 64,
+    SPARSE = 32,          /* an index with this many times the room that it needs is given up */
+    MAPPED_MIN = 1 << 20, /* bytes */
 };
 
 struct ucp_tag_index {
@@ -16,10 +20,17 @@ struct ucp_tag_index {
     struct ucs_list *buckets;
 };
 
-struct ucp_tag_reference {
-    struct ucp_tag_entry entry;
-    struct ucp_unexpected *message;
-    struct ucp_tag_reference *next;
+/*
+ * An index of the unexpected queue, in about 8 bytes for each message. A bucket is a ring of
+ * numbers, oldest first. Those of removed messages stay until a search passes them.
+ */
+struct rings {
+    struct ucs_list list;
+    uint64_t mask;
+    size_t size;
+    unsigned bits;
+    uint32_t *newest; /* by bucket; 0 if it is empty */
+    uint32_t next[];  /* by number */
 };
 
 static struct ucp_tag_entry *entry_of(struct ucs_list *node)
@@ -42,26 +53,52 @@ static struct ucp_tag_index *index_of(struct ucs_list *node)
     return ucs_container_of(node, struct ucp_tag_index, list);
 }
 
-static struct ucs_list *bucket_of(const struct ucp_tag_index *index, uint64_t tag)
+static struct rings *rings_of(struct ucs_list *node)
 {
-    const uint64_t key = tag & index->mask;
-
-    /* Fibonacci hashing; the fold brings in the high bits, where MPIs keep what varies. */
-    return &index->buckets[(key ^ key >> 32) * UINT64_C(0x9e3779b97f4a7c15) >> (64 - index->bits)];
+    return ucs_container_of(node, struct rings, list);
 }
 
-/* Gives the index room for `count` entries. One that cannot grow is only slower. */
+/* Fibonacci hashing; the fold brings in the high bits, where MPIs keep what varies. */
+static size_t hash(uint64_t key, unsigned bits)
+{
+    return (key ^ key >> 32) * UINT64_C(0x9e3779b97f4a7c15) >> (64 - bits);
+}
+
+static unsigned bits_for(size_t buckets)
+{
+    unsigned bits = FEWEST_BITS;
+
+    while ((size_t)1 << bits < buckets)
+        bits++;
+    return bits;
+}
+
+void ucp_match_init(struct ucp_matcher *matcher)
+{
+    *matcher = (struct ucp_matcher){0};
+    ucs_list_init(&matcher->posted);
+    ucs_list_init(&matcher->posted_indexes);
+    ucs_list_init(&matcher->unexpected);
+    ucs_list_init(&matcher->unexpected_indexes);
+}
+
+/* Posted receives */
+
+static struct ucs_list *bucket_of(const struct ucp_tag_index *index, uint64_t tag)
+{
+    return &index->buckets[hash(tag & index->mask, index->bits)];
+}
+
+/* A bucket for each entry, since passing one may miss the cache. With fewer it is only slower. */
 static void reserve(struct ucp_tag_index *index, size_t count)
 {
     struct ucs_list *old = index->buckets;
     const size_t old_size = old ? (size_t)1 << index->bits : 0;
-    unsigned bits = FEWEST_BITS;
 
-    if (count < 2 * old_size)
+    if (count <= old_size)
         return;
-    while ((size_t)2 << bits <= count)
-        bits++;
 
+    const unsigned bits = bits_for(count);
     struct ucs_list *buckets = malloc(sizeof(*buckets) << bits);
 
     if (!buckets)
@@ -122,23 +159,6 @@ static struct ucs_list *look_up(const struct ucp_tag_index *index, uint64_t tag)
             return node;
     return NULL;
 }
-
-void ucp_match_init(struct ucp_matcher *matcher)
-{
-    *matcher = (struct ucp_matcher){0};
-    ucs_list_init(&matcher->posted);
-    ucs_list_init(&matcher->posted_indexes);
-    ucs_list_init(&matcher->unexpected);
-    ucs_list_init(&matcher->unexpected_indexes);
-    ucs_pool_init(&matcher->references, sizeof(struct ucp_tag_reference));
-}
-
-void ucp_match_cleanup(struct ucp_matcher *matcher)
-{
-    ucs_pool_cleanup(&matcher->references);
-}
-
-/* Posted receives */
 
 static void index_posted(struct ucp_matcher *matcher)
 {
@@ -244,91 +264,167 @@ void ucp_match_take_all_posted(struct ucp_matcher *matcher, struct ucs_list *all
 
 /* Unexpected messages */
 
-static bool add_reference(struct ucp_matcher *matcher, struct ucp_tag_index *index,
-                          struct ucp_unexpected *message)
+/* A large block is mapped, since one that is freed in the middle of the heap is never given back.
+ */
+static void *allocate_zeros(size_t size)
 {
-    struct ucp_tag_reference *reference = ucs_pool_get(&matcher->references);
+    if (size < MAPPED_MIN)
+        return calloc(1, size);
 
-    if (!reference)
+    void *block = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+    return block == MAP_FAILED ? NULL : block;
+}
+
+static void release(void *block, size_t size)
+{
+    if (size < MAPPED_MIN)
+        free(block);
+    else
+        munmap(block, size);
+}
+
+static size_t numbered_size(const struct ucp_matcher *matcher)
+{
+    return matcher->number_limit * sizeof(struct ucp_unexpected *);
+}
+
+/* Indexes are never resized. The next deep search makes them anew, as seldom as they would grow. */
+static void drop_unexpected_indexes(struct ucp_matcher *matcher)
+{
+    ucs_list_for_each (node, &matcher->unexpected_indexes)
+        release(rings_of(node), rings_of(node)->size);
+    ucs_list_init(&matcher->unexpected_indexes);
+    release(matcher->numbered, numbered_size(matcher));
+    matcher->numbered = NULL;
+}
+
+static void give_number(struct ucp_matcher *matcher, struct ucp_unexpected *message)
+{
+    message->number = matcher->next_number++;
+    matcher->numbered[message->number] = message;
+}
+
+static bool number_all(struct ucp_matcher *matcher)
+{
+    const size_t limit = matcher->unexpected_count * 3 / 2 + SPARE_NUMBERS;
+
+    matcher->next_number = 1;
+    matcher->number_limit = (uint32_t)limit;
+    if (limit > UINT32_MAX || !(matcher->numbered = allocate_zeros(numbered_size(matcher))))
         return false;
-    reference->entry.tag = message->entry.tag;
-    reference->message = message;
-    reference->next = message->references;
-    message->references = reference;
-    insert(index, &reference->entry, matcher->unexpected_count);
+    ucs_list_for_each (node, &matcher->unexpected)
+        give_number(matcher, unexpected_of(node));
     return true;
 }
 
-static void drop_references(struct ucp_matcher *matcher, struct ucp_unexpected *message)
+static uint32_t *ring_for(const struct rings *rings, uint64_t tag)
 {
-    while (message->references) {
-        struct ucp_tag_reference *reference = message->references;
+    return &rings->newest[hash(tag & rings->mask, rings->bits)];
+}
 
-        message->references = reference->next;
-        ucs_list_remove(&reference->entry.list);
-        ucs_pool_put(&matcher->references, reference);
+static void add_to_ring(struct rings *rings, const struct ucp_unexpected *message)
+{
+    uint32_t *newest = ring_for(rings, message->entry.tag);
+
+    /* With no branch: for an empty ring the first store is the one that is read back. */
+    rings->next[0] = message->number;
+    rings->next[message->number] = rings->next[*newest];
+    rings->next[*newest] = message->number;
+    *newest = message->number;
+}
+
+static struct ucp_unexpected *search_ring(const struct ucp_matcher *matcher, struct rings *rings,
+                                          uint64_t tag)
+{
+    uint32_t *newest = ring_for(rings, tag);
+
+    for (uint32_t before = *newest, number = 0; number != *newest;) {
+        number = rings->next[before];
+
+        struct ucp_unexpected *message = matcher->numbered[number];
+
+        if (message && !((message->entry.tag ^ tag) & rings->mask))
+            return message;
+        if (message) {
+            before = number;
+            continue;
+        }
+        rings->next[before] = rings->next[number];
+        if (number == *newest)
+            number = *newest = before == number ? 0 : before;
     }
+    return NULL;
 }
 
-static void drop_unexpected_indexes(struct ucp_matcher *matcher)
+static struct rings *find_rings(const struct ucp_matcher *matcher, uint64_t mask)
 {
-    ucs_list_for_each (node, &matcher->unexpected)
-        drop_references(matcher, unexpected_of(node));
     ucs_list_for_each (node, &matcher->unexpected_indexes)
-        free_index(index_of(node));
+        if (rings_of(node)->mask == mask)
+            return rings_of(node);
+    return NULL;
 }
 
-static struct ucp_tag_index *index_unexpected(struct ucp_matcher *matcher, uint64_t mask)
+static struct rings *index_unexpected(struct ucp_matcher *matcher, uint64_t mask)
 {
     size_t indexes = 0;
 
     ucs_list_for_each (node, &matcher->unexpected_indexes)
         indexes++;
-    if (indexes == INDEXES_MAX)
+    if (indexes == INDEXES_MAX || (!matcher->numbered && !number_all(matcher)))
         return NULL;
 
-    struct ucp_tag_index *index =
-        add_index(&matcher->unexpected_indexes, mask, matcher->unexpected_count);
+    const unsigned bits = bits_for(matcher->number_limit / 2);
+    const size_t words = matcher->number_limit + ((size_t)1 << bits);
+    const size_t size = sizeof(struct rings) + words * sizeof(uint32_t);
+    struct rings *rings = allocate_zeros(size);
 
-    ucs_list_for_each (node, &matcher->unexpected) {
-        if (!index || !add_reference(matcher, index, unexpected_of(node))) {
-            drop_unexpected_indexes(matcher);
-            return NULL;
-        }
-    }
-    return index;
+    if (!rings)
+        return NULL;
+    *rings = (struct rings){
+        .mask = mask, .size = size, .bits = bits, .newest = rings->next + matcher->number_limit};
+    ucs_list_append(&matcher->unexpected_indexes, &rings->list);
+    for (uint32_t number = 1; number < matcher->next_number; number++)
+        if (matcher->numbered[number])
+            add_to_ring(rings, matcher->numbered[number]);
+    return rings;
 }
 
 void ucp_match_add_unexpected(struct ucp_matcher *matcher, struct ucp_unexpected *message)
 {
-    message->references = NULL;
     ucs_list_append(&matcher->unexpected, &message->entry.list);
     matcher->unexpected_count++;
+    if (!matcher->numbered)
+        return;
+    if (matcher->next_number == matcher->number_limit)
+        return drop_unexpected_indexes(matcher);
+    give_number(matcher, message);
     ucs_list_for_each (node, &matcher->unexpected_indexes)
-        if (!add_reference(matcher, index_of(node), message))
-            return drop_unexpected_indexes(matcher);
+        add_to_ring(rings_of(node), message);
 }
 
 struct ucp_unexpected *ucp_match_find_unexpected(struct ucp_matcher *matcher, uint64_t tag,
                                                  uint64_t mask)
 {
-    struct ucp_tag_index *index = find_index(&matcher->unexpected_indexes, mask);
+    struct rings *rings = find_rings(matcher, mask);
     struct ucs_list *node = matcher->unexpected.next;
 
-    for (size_t depth = 0; !index && node != &matcher->unexpected; depth++, node = node->next) {
+    for (size_t depth = 0; !rings && node != &matcher->unexpected; depth++, node = node->next) {
         if (!((entry_of(node)->tag ^ tag) & mask))
             return unexpected_of(node);
         if (depth == SHALLOW)
-            index = index_unexpected(matcher, mask);
+            rings = index_unexpected(matcher, mask);
     }
-    node = index ? look_up(index, tag) : NULL;
-    return node ? ucs_container_of(node, struct ucp_tag_reference, entry.list)->message : NULL;
+    return rings ? search_ring(matcher, rings, tag) : NULL;
 }
 
 void ucp_match_remove_unexpected(struct ucp_matcher *matcher, struct ucp_unexpected *message)
 {
     ucs_list_remove(&message->entry.list);
-    drop_references(matcher, message);
-    if (--matcher->unexpected_count == 0 && !ucs_list_empty(&matcher->unexpected_indexes))
+    matcher->unexpected_count--;
+    if (!matcher->numbered)
+        return;
+    matcher->numbered[message->number] = NULL;
+    if (matcher->unexpected_count <= matcher->number_limit / SPARSE)
         drop_unexpected_indexes(matcher);
 }

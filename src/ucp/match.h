@@ -5,8 +5,8 @@
 #ifndef UCP_MATCH_H
 #define UCP_MATCH_H
 
+#include "ucs/base.h"
 #include "ucs/list.h"
-#include "ucs/pool.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -25,7 +25,8 @@ struct ucp_posted {
 
 struct ucp_unexpected {
     struct ucp_tag_entry entry;
-    struct ucp_tag_reference *references; /* one for each index */
+    uint32_t number;               /* its place in the matcher's `numbered`, if there is one */
+    uint16_t length, first_probed; /* for tag.c, in room that would be padding */
 };
 
 struct ucp_matcher {
@@ -35,12 +36,12 @@ struct ucp_matcher {
     struct ucs_list unexpected_indexes;
     size_t unexpected_count;
     uint64_t sequence;
-    struct ucs_pool references;
+    /* While the unexpected messages are indexed: from 1, as they came, and NULL once removed. */
+    struct ucp_unexpected **numbered;
+    uint32_t next_number, number_limit;
 };
 
 void ucp_match_init(struct ucp_matcher *matcher);
-/* Both queues are empty by now. */
-void ucp_match_cleanup(struct ucp_matcher *matcher);
 
 struct ucp_posted *ucp_match_search_posted(struct ucp_matcher *matcher, uint64_t tag);
 void ucp_match_remove_posted(struct ucp_posted *posted);

@@ -3,16 +3,45 @@
 #include <stdlib.h>
 
 /* Early messages up to these sizes come from pools, which shrink again. */
-static const size_t small_payloads[] = {16, 64};
+static const size_t small_payloads[] = {16, 32, 64};
 
-/* A message that came before its receive. */
+/*
+ * A message that came before its receive. In `unexpected`, first_probed is 0 or the poll that such
+ * a probe followed (see is_withheld), and a length of DESCRIBED means that `bytes` begin with a
+ * struct content.
+ */
 struct ucp_recv_desc {
     struct ucp_unexpected unexpected;
-    struct ucp_ep *offerer; /* if the payload is an offer */
-    uint64_t length : 48;
-    uint64_t first_probed : 16; /* 0, or the poll that such a probe followed: see is_withheld */
-    uint64_t payload[];
+    uint64_t bytes[];
 };
+
+struct content {
+    struct ucp_ep *offerer; /* if the payload is an offer */
+    size_t length;
+};
+
+enum {
+    DESCRIBED = UINT16_MAX
+};
+
+static size_t payload_offset(const struct ucp_recv_desc *early)
+{
+    return early->unexpected.length == DESCRIBED ? sizeof(struct content) : 0;
+}
+
+static const void *payload_of(const struct ucp_recv_desc *early)
+{
+    return (const char *)early->bytes + payload_offset(early);
+}
+
+static struct content content_of(const struct ucp_recv_desc *early)
+{
+    struct content content = {NULL, early->unexpected.length};
+
+    if (content.length == DESCRIBED)
+        memcpy(&content, early->bytes, sizeof(content));
+    return content;
+}
 
 static struct ucp_recv_desc *early_of(struct ucp_unexpected *unexpected)
 {
@@ -96,35 +125,44 @@ UCS_INLINE void receive_whole(struct ucp_request *request, ucp_tag_t tag, const 
         request->result = ucp_data_unpack_pieces(&request->data, data, length);
 }
 
-static struct ucs_pool *pool_for(struct ucp_worker *worker, size_t length)
+static struct ucs_pool *pool_for(struct ucp_worker *worker, size_t size)
 {
-    return length > small_payloads[1] ? NULL : &worker->small_messages[length > small_payloads[0]];
+    for (size_t i = 0; i < ucs_count_of(small_payloads); i++)
+        if (size <= small_payloads[i])
+            return &worker->small_messages[i];
+    return NULL;
 }
 
 static struct ucp_recv_desc *copy_early(struct ucp_ep *ep, ucp_tag_t tag, const void *data,
-                                        size_t length)
+                                        struct content content)
 {
-    struct ucs_pool *pool = pool_for(ep->worker, length);
-    struct ucp_recv_desc *early = pool ? ucs_pool_get(pool) : malloc(sizeof(*early) + length);
+    const size_t offset = content.offerer || content.length >= DESCRIBED ? sizeof(content) : 0;
+    const size_t size = offset + content.length;
+    struct ucs_pool *pool = pool_for(ep->worker, size);
+    struct ucp_recv_desc *early = pool ? ucs_pool_get(pool) : malloc(sizeof(*early) + size);
 
     if (!early) {
         ucp_ep_out_of_memory(ep);
         return NULL;
     }
     early->unexpected.entry.tag = tag;
-    early->offerer = NULL;
-    early->length = length;
-    early->first_probed = 0;
-    ucs_copy(early->payload, data, length);
+    early->unexpected.length = offset ? DESCRIBED : (uint16_t)content.length;
+    early->unexpected.first_probed = 0;
+    if (offset)
+        memcpy(early->bytes, &content, sizeof(content));
+    if (content.offerer)
+        content.offerer->references++;
+    ucs_copy((char *)early->bytes + offset, data, content.length);
     return early;
 }
 
 static void free_early(struct ucp_worker *worker, struct ucp_recv_desc *early)
 {
-    struct ucs_pool *pool = pool_for(worker, early->length);
+    const struct content content = content_of(early);
+    struct ucs_pool *pool = pool_for(worker, payload_offset(early) + content.length);
 
-    if (early->offerer)
-        ucp_ep_put(early->offerer);
+    if (content.offerer)
+        ucp_ep_put(content.offerer);
     if (pool)
         ucs_pool_put(pool, early);
     else
@@ -133,11 +171,13 @@ static void free_early(struct ucp_worker *worker, struct ucp_recv_desc *early)
 
 static void receive_early(struct ucp_request *request, struct ucp_recv_desc *early)
 {
+    const struct content content = content_of(early);
+
     request->info.sender_tag = early->unexpected.entry.tag;
-    if (early->offerer)
-        ucp_offer_accept(early->offerer, (const struct ucp_offer *)early->payload, request);
+    if (content.offerer)
+        ucp_offer_accept(content.offerer, payload_of(early), request);
     else
-        receive_whole(request, early->unexpected.entry.tag, early->payload, early->length);
+        receive_whole(request, early->unexpected.entry.tag, payload_of(early), content.length);
     free_early(request->worker, early);
 }
 
@@ -157,7 +197,7 @@ UCS_INLINE struct ucp_request *take_posted(struct ucp_worker *worker, ucp_tag_t 
 static UCS_NOINLINE void keep_early(struct ucp_ep *ep, ucp_tag_t tag, const void *data,
                                     size_t length)
 {
-    struct ucp_recv_desc *early = copy_early(ep, tag, data, length);
+    struct ucp_recv_desc *early = copy_early(ep, tag, data, (struct content){NULL, length});
 
     if (early)
         ucp_match_add_unexpected(&ep->worker->matcher, &early->unexpected);
@@ -241,19 +281,17 @@ void ucp_on_tag_offer(struct uct_link *link, unsigned type, uint64_t tag, const 
                       size_t length)
 {
     struct ucp_ep *ep = link->owner;
-    struct ucp_recv_desc *early = copy_early(ep, tag, data, length);
+    struct ucp_recv_desc *early = copy_early(ep, tag, data, (struct content){ep, length});
 
     if (!early)
         return;
 
-    const struct ucp_offer *offer = (const struct ucp_offer *)early->payload;
+    const struct ucp_offer *offer = payload_of(early);
 
     if (!ucp_offer_is_valid(offer, length)) {
         free_early(ep->worker, early);
         return ucp_ep_reject_message(ep, type);
     }
-    early->offerer = ep;
-    ep->references++;
     ep->record->rendezvous_received++;
     ucp_ep_count_received(ep, offer->length);
 
@@ -281,7 +319,7 @@ static UCS_NOINLINE ucs_status_ptr_t receive(struct ucp_worker *worker, void *bu
         early ? NULL : ucp_match_find_unexpected(&worker->matcher, tag, mask);
 
     if (status == UCS_OK && param->op_attr_mask & UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL && !early &&
-        (!found || early_of(found)->offerer))
+        (!found || content_of(early_of(found)).offerer))
         status = UCS_ERR_NO_RESOURCE;
     if (status != UCS_OK) {
         ucp_data_finish(&request->data);
@@ -385,9 +423,9 @@ static bool is_withheld(const struct ucp_worker *worker, struct ucp_recv_desc *e
 {
     const uint16_t poll = atomic_load_explicit(&worker->duty.polls, memory_order_relaxed) << 1 | 1;
 
-    if (!early->first_probed)
-        early->first_probed = poll;
-    return early->first_probed == poll;
+    if (!early->unexpected.first_probed)
+        early->unexpected.first_probed = poll;
+    return early->unexpected.first_probed == poll;
 }
 
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t mask, int remove,
@@ -401,10 +439,11 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
     if (early && !remove && is_mpich_graph_probe(tag, mask) && is_withheld(worker, early))
         early = NULL;
     if (early) {
-        const struct ucp_offer *offer = (const struct ucp_offer *)early->payload;
+        const struct ucp_offer *offer = payload_of(early);
+        const struct content content = content_of(early);
 
-        *info =
-            (ucp_tag_recv_info_t){found->entry.tag, early->offerer ? offer->length : early->length};
+        *info = (ucp_tag_recv_info_t){found->entry.tag,
+                                      content.offerer ? offer->length : content.length};
         if (remove) {
             ucp_match_remove_unexpected(&worker->matcher, found);
             ucs_list_append(&worker->probed, &found->entry.list);
@@ -439,7 +478,6 @@ void ucp_tag_cleanup(struct ucp_worker *worker)
     ucp_match_take_all_posted(&worker->matcher, &posted);
     ucs_list_for_each (node, &posted)
         ucp_data_finish(&ucp_request_queued(node)->data);
-    ucp_match_cleanup(&worker->matcher);
     for (size_t i = 0; i < ucs_count_of(small_payloads); i++)
         ucs_pool_cleanup(&worker->small_messages[i]);
 }

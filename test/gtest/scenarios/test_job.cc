@@ -9,6 +9,7 @@
 #include <poll.h>
 #include <random>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -16,6 +17,7 @@ namespace
 {
 
 const ucp_request_param_t PLAIN = {};
+constexpr ucp_tag_t ANY_SOURCE = ~(ucp_tag_t(0xfffff) << 20);
 
 class Job : public TransportTest
 {
@@ -270,6 +272,8 @@ protected:
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
         GTEST_SKIP() << "a sanitizer changes what everything costs";
 #endif
+        // Huge pages would round every figure up.
+        prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
     }
 
     static double resident_bytes()
@@ -371,34 +375,64 @@ TEST_F(Scale, OnlyEndpointsInUseHoldDescriptorsAndNoneWaitsForItsPeer)
 
 TEST_F(Scale, UnexpectedMessagesAreCheapAndGivenBack)
 {
-    for (size_t size : {8, 64}) {
+    for (const auto &limits : {std::pair(8, 80), {32, 96}, {64, 128}}) {
         in_child([=] {
+            const auto [size, bound] = limits;
             const ucp_tag_t count = 1000000;
             Node sender, receiver;
             Endpoint &ep = sender.connect(receiver);
             exchange(ep, receiver);
             const double before = resident_bytes();
+            auto each = [&] { return (resident_bytes() - before) / count; };
             flood(sender, ep, count, size, [](ucp_tag_t i) { return i; });
             // The application allocates too, which keeps the heap from simply shrinking again.
             const Bytes later(100 * KiB);
-            const double queued = (resident_bytes() - before) / count;
+            const double queued = each();
             EXPECT_EQ(count - 1, take(receiver, count - 1, EXACT));
-            const double indexed = (resident_bytes() - before) / count;
-            for (ucp_tag_t i = 0; i < count - 1; i++)
+            const double one_mask = each();
+            EXPECT_EQ(count - 2, take(receiver, count - 2, ANY_SOURCE));
+            const double two_masks = each();
+            for (ucp_tag_t i = 0; i < count - 2; i++)
                 ASSERT_EQ(i, take(receiver, i, EXACT));
             const double left = resident_bytes() - before;
-            printf("%zu-byte messages: %.0f bytes each, %.0f once indexed, %.1f MiB left\n", size,
-                   queued, indexed, left / MiB);
-            EXPECT_LT(size == 8 ? indexed : queued, 128);
+            printf("%d-byte messages: %.0f bytes each, %.0f with one mask, %.0f with two; "
+                   "%.1f MiB left\n",
+                   size, queued, one_mask, two_masks, left / MiB);
+            EXPECT_LT(two_masks, bound);
             EXPECT_LT(left, 8.0 * MiB);
         });
     }
 }
 
+// Its indexes are at their largest just before they are made anew. One message is never received.
+TEST_F(Scale, DeepQueueStaysCheapWhileMessagesComeAndGo)
+{
+    in_child([] {
+        const ucp_tag_t depth = 360000, step = 10000;
+        Node node;
+        Endpoint &ep = node.connect(node);
+        exchange(ep, node);
+        const double before = resident_bytes();
+        double most = 0;
+        flood(node, ep, depth - step, 32, [](ucp_tag_t i) { return i << 40; });
+        for (ucp_tag_t first = depth; first < 3 * depth; first += step) {
+            flood(node, ep, step, 32, [=](ucp_tag_t i) { return (first + i) << 40; });
+            for (ucp_tag_t i = step; i-- > 0;)
+                ASSERT_EQ(i, take(node, (first + i) << 40, i % 2 != 0 ? EXACT : ANY_SOURCE));
+            most = std::max(most, (resident_bytes() - before) / depth);
+        }
+        for (ucp_tag_t i = depth - step; i-- > 1;)
+            ASSERT_EQ(i, take(node, i << 40, ANY_SOURCE));
+        const double left = resident_bytes() - before;
+        printf("32-byte messages: at most %.0f bytes each; %.1f MiB left\n", most, left / MiB);
+        EXPECT_LT(most, 112);
+        EXPECT_LT(left, 5.0 * MiB);
+    });
+}
+
 // Scanning a hundred times as many entries would cost a hundred times as much for each match.
 TEST_F(Scale, MatchingCostsAboutTheSameAtAnyDepth)
 {
-    const ucp_tag_t any_source = ~(ucp_tag_t(0xfffff) << 20);
     Node node;
     Endpoint &ep = node.connect(node);
     auto tag_of = [](ucp_tag_t i) { return i / 2 << 40 | i / 2 % 7 << 20; };
@@ -421,7 +455,7 @@ TEST_F(Scale, MatchingCostsAboutTheSameAtAnyDepth)
         }
     };
     for (const auto &match : {std::function(unexpected), std::function(posted)}) {
-        for (ucp_tag_t mask : {EXACT, any_source}) {
+        for (ucp_tag_t mask : {EXACT, ANY_SOURCE}) {
             const double start = cpu_seconds();
             for (int i = 0; i < 100; i++)
                 match(1000, mask);
