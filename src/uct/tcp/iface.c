@@ -145,9 +145,8 @@ static unsigned poll_iface(struct uct_iface *super)
     if (is_resting(iface))
         return 0;
     tcp_enter(iface);
-    if (hot && is_pacing(iface)) {
-        iface->idle_polls = 0;
-    } else if (hot && tcp_receive(hot)) {
+    /* A pause counts as work, or on a crowded host it would give the core away for a slice. */
+    if (hot && (is_pacing(iface) || tcp_receive(hot))) {
         iface->idle_polls = 0;
         iface->streak = hot == iface->hot ? 0 : iface->streak;
         count = 1;

@@ -20,7 +20,7 @@ enum {
 };
 
 enum {
-    LOOPBACK_PAGES_MIN = 512 << 10,
+    LOOPBACK_PAGES_MIN = 320 << 10,
     REMOTE_PAGES_MIN = 1 << 20, /* spliced pages do not fill packets of small segments evenly */
     SHORT_PATH = 30,            /* microseconds, there and back */
     FEW_UNSENT = 128 << 10,

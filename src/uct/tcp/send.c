@@ -11,7 +11,7 @@ enum {
     GATHER = 256 << 10,     /* a burst is written whenever it reaches this */
     BACKLOG = 256 << 10,    /* what is kept for a full socket, give or take one message */
     LARGEST_PACKET = 65215, /* 64 KiB, less the room that Linux leaves for headers */
-    LENT_COPIES = 2 << 20,  /* about what is written between two polls */
+    LENT_COPIES = 4 << 20,  /* about what is written between two polls */
     LENT_PAGES = 6 << 20,   /* about what the peer may have yet to read */
 };
 
@@ -375,8 +375,10 @@ static bool lend(struct tcp_link *link, enum tcp_kind kind, unsigned type, uint6
 
     if (loans->count == TCP_LOANS ||
         loans->count * length >= (splices ? LENT_PAGES : LENT_COPIES) || out->blocked ||
-        !admit(link, sizeof(struct tcp_frame) + most_kept))
+        !admit(link, sizeof(struct tcp_frame) + most_kept)) {
+        out->crowded = true;
         return false;
+    }
     if (splices && !loans->count)
         tcp_limit_unsent(link, true);
     append_frame(out, kind, type, word, length);
@@ -387,7 +389,8 @@ static bool lend(struct tcp_link *link, enum tcp_kind kind, unsigned type, uint6
     out->lender = loans;
     out->splices = splices;
     loans->list[loans->count++] = completion;
-    push(link, splices || loans->count > 1);
+    push(link, splices || loans->count > 1 || out->crowded);
+    out->crowded = false;
     link->super.iface->host->poll_soon(link->super.iface->host);
     return true;
 }

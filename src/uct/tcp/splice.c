@@ -12,7 +12,7 @@
 #include <sys/uio.h>
 
 /* All the pipes of a user share a quota, so ours is modest and does not outlast its use by much. */
-#define PIPE_SIZE (256 << 10)
+#define PIPE_SIZE (512 << 10)
 #define PIPE_LIFE (100 * UCS_MILLISECOND)
 
 void tcp_pipe_close(struct tcp_pipe *pipe)

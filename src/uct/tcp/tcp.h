@@ -51,6 +51,7 @@ struct tcp_output {
     const char *lent;
     size_t lent_length, lent_unsent;
     const struct tcp_loans *lender;
+    bool crowded;          /* a loan was refused since the last one, so more will follow the next */
     bool splices;          /* the rest of it need not be copied */
     uint32_t returns_owed; /* to the peer, for its pages */
     struct tcp_loans copies, pages;
