@@ -11,11 +11,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-enum {
-    FAULT_REACH =
-        2 << 20 /* a fault maps cached neighbours too, within an aligned range this long */
-};
-
 jint NATIVE(openFile)(JNIEnv *env, jclass class, jbyteArray name)
 {
     jbyte *path = (*env)->GetByteArrayElements(env, name, NULL);
@@ -83,23 +78,14 @@ static bool is_in_memory(char *mapping, size_t length)
  * ours instead of SIGBUS. Kernels before 5.14 do not know how, and read on first use. Cached pages
  * are left for the transfer to fault in, which saves a walk over them.
  */
-jobject NATIVE(load)(JNIEnv *env, jclass class, jlong mapping, jlong offset, jint length)
+jobject NATIVE(load)(JNIEnv *env, jclass class, jlong address, jint length)
 {
-    const size_t skew = offset % getpagesize();
-    char *start = pointer_of(mapping + offset);
+    const size_t skew = address % getpagesize();
+    char *start = pointer_of(address);
 
     if (is_in_memory(start - skew, skew + length) ||
         madvise(start - skew, skew + length, MADV_POPULATE_READ) == 0 || errno == EINVAL)
         return (*env)->NewDirectByteBuffer(env, start, length);
     throw_io(env, strerror(EIO));
     return NULL;
-}
-
-/* Mapped pages count as this process's memory, for which YARN may kill it. */
-void NATIVE(unload)(JNIEnv *env, jclass class, jlong mapping, jlong size, jlong offset, jint length)
-{
-    const jlong start = MAX(mapping, (mapping + offset) & -FAULT_REACH);
-    const jlong end = MIN(mapping + size, roundup(mapping + offset + length, FAULT_REACH));
-
-    madvise(pointer_of(start), end - start, MADV_DONTNEED);
 }

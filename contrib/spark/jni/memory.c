@@ -37,10 +37,9 @@ void NATIVE(prefetch)(JNIEnv *env, jclass class, jlong address, jint length)
         __builtin_prefetch(pointer_of(address + offset));
 }
 
-void NATIVE(forget)(JNIEnv *env, jclass class, jobject buffer)
+void NATIVE(forget)(JNIEnv *env, jclass class, jlong address, jlong length)
 {
-    madvise((*env)->GetDirectBufferAddress(env, buffer),
-            (*env)->GetDirectBufferCapacity(env, buffer), MADV_DONTNEED);
+    madvise(pointer_of(address), length, MADV_DONTNEED);
 }
 
 void NATIVE(unmap)(JNIEnv *env, jclass class, jlong address, jlong length)

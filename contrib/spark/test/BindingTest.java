@@ -225,7 +225,8 @@ public final class BindingTest implements AutoCloseable {
         }
         try (OpenFile file = new OpenFile(Path.of("sparse file"))) {
             try (Memory part = file.map((4L << 30) + 5, (4 << 20) - 9)) {
-                check(residentKib("sparse file") >= 4096, "it was not read");
+                file.map(4L << 30, 4096).close();
+                check(residentKib("sparse file") >= 4096, "it is not all there");
                 same(0L, part.buffer().getLong());
             }
             same(0L, residentKib("sparse file"));

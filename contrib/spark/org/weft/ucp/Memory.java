@@ -39,7 +39,7 @@ public final class Memory implements AutoCloseable {
     /** Gives allocated pages back to the system. They stay usable, and read as zeros. */
     public synchronized void forget() {
         if (mapping != null && writable)
-            Native.forget(mapping);
+            Native.forget(Native.addressOf(mapping), mapping.capacity());
     }
 
     @Override

@@ -65,7 +65,7 @@ final class Native {
     static native ByteBuffer allocate(int length) throws IOException;
     static native long addressOf(ByteBuffer buffer);
     static native void prefetch(long address, int length);
-    static native void forget(ByteBuffer mapping);
+    static native void forget(long address, long length);
     static native void unmap(long address, long length);
 
     static native int openFile(byte[] path) throws IOException;
@@ -74,6 +74,5 @@ final class Native {
     static native long linkedSize(int descriptor);
     static native void read(int descriptor, long offset, ByteBuffer target) throws IOException;
     static native long map(int descriptor, long size) throws IOException;
-    static native ByteBuffer load(long mapping, long offset, int length) throws IOException;
-    static native void unload(long mapping, long size, long offset, int length);
+    static native ByteBuffer load(long address, int length) throws IOException;
 }

@@ -6,6 +6,8 @@ import java.nio.ByteBuffer;
 import java.nio.ReadOnlyBufferException;
 import java.nio.charset.Charset;
 import java.nio.file.Path;
+import java.util.Map;
+import java.util.concurrent.ConcurrentHashMap;
 
 /**
  * A file from which parts are read or mapped. All the parts lie in one mapping, because making or
@@ -14,14 +16,16 @@ import java.nio.file.Path;
 public final class OpenFile implements AutoCloseable {
     private static final Charset FILE_NAMES =
         Charset.forName(System.getProperty("native.encoding"));
+    /** A fault maps cached neighbours too, within an aligned stretch of at most this length. */
+    private static final long STRETCH = 2 << 20;
 
     private final Path path;
     private final int descriptor;
     private final long size;
 
-    // Each of those who hold the descriptor also holds the mapping, and so does each part.
-    private int descriptorHolders = 1;
-    private int mappingHolders = 1;
+    /** How many parts reach into each stretch of the mapping that has any, by its address. */
+    private final Map<Long, Integer> partsIn = new ConcurrentHashMap<>();
+    private int holders = 1;
     private long mapping;
 
     public OpenFile(Path path) throws IOException {
@@ -36,10 +40,9 @@ public final class OpenFile implements AutoCloseable {
 
     /** Keeps it open until one more {@link #close}. */
     public synchronized OpenFile retain() throws IOException {
-        if (descriptorHolders == 0)
+        if (holders == 0)
             throw new IOException("the file is closed");
-        descriptorHolders++;
-        mappingHolders++;
+        holders++;
         return this;
     }
 
@@ -67,50 +70,67 @@ public final class OpenFile implements AutoCloseable {
      * mapping, the file must not be cut short while the part is in use.
      */
     public Memory map(long offset, int length) throws IOException {
+        if (length <= 0)
+            throw new IllegalArgumentException("cannot map " + length + " bytes");
         try (OpenFile held = retain()) {
             checkRange(offset, length);
-            long start = held.mapping();
-            ByteBuffer part = Native.load(start, offset, length);
-            synchronized (this) {
-                mappingHolders++;
+            long start = held.addPart(offset, length);
+            try {
+                return new Memory(Native.load(start, length), false,
+                                  () -> removePart(start, length));
+            } catch (IOException | Error e) {
+                removePart(start, length);
+                throw e;
             }
-            return new Memory(part, false, () -> {
-                Native.unload(start, size, offset, length);
-                releaseMapping();
-            });
         } catch (IOException e) {
             throw failure("map", e);
         }
     }
 
     @Override
-    public void close() {
-        boolean isLast;
-        synchronized (this) {
-            if (descriptorHolders == 0)
-                return;
-            isLast = --descriptorHolders == 0;
-        }
-        if (isLast)
-            Native.closeFile(descriptor);
-        releaseMapping();
+    public synchronized void close() {
+        if (holders == 0 || --holders > 0)
+            return;
+        Native.closeFile(descriptor);
+        unmapIfUnused();
     }
 
     private void checkRange(long offset, int length) throws EOFException {
-        if (offset < 0 || length < 0)
-            throw new IllegalArgumentException("there are no " + length + " bytes at " + offset);
+        if (offset < 0)
+            throw new IllegalArgumentException("there is nothing at offset " + offset);
         if (offset > size - length)
             throw new EOFException("the file is too short");
     }
 
-    private synchronized long mapping() throws IOException {
+    private synchronized long addPart(long offset, int length) throws IOException {
         if (mapping == 0)
             mapping = Native.map(descriptor, size);
-        return mapping;
+        long start = mapping + offset;
+        for (long stretch = start & -STRETCH; stretch < start + length; stretch += STRETCH)
+            partsIn.merge(stretch, 1, Integer::sum);
+        return start;
     }
 
-    private synchronized void releaseMapping() {
-        if (--mappingHolders == 0 && mapping != 0)
+    /**
+     * Mapped pages count as this process's memory, so those that no other part needs are dropped.
+     * That is too slow to do under the lock. A part that begins meanwhile faults them in again.
+     */
+    private void removePart(long start, int length) {
+        for (long stretch = start & -STRETCH; stretch < start + length; stretch += STRETCH) {
+            long first = Math.max(stretch, mapping);
+            if (partsIn.get(stretch) == 1)
+                Native.forget(first, Math.min(stretch + STRETCH, mapping + size) - first);
+            leave(stretch);
+        }
+    }
+
+    private synchronized void leave(long stretch) {
+        partsIn.compute(stretch, (same, parts) -> parts == 1 ? null : parts - 1);
+        unmapIfUnused();
+    }
+
+    private void unmapIfUnused() {
+        if (holders == 0 && partsIn.isEmpty() && mapping != 0)
             Native.unmap(mapping, size);
     }
 
