@@ -12,9 +12,8 @@ namespace
 using Psns = std::map<unsigned long, unsigned long>; // By queue pair.
 
 // The pattern's groups are a queue pair's number and its PSN, in either order.
-Psns read_psns(const std::string &command, const char *pattern, int number, int psn)
+Psns read_psns(const std::string &text, const char *pattern, int number, int psn)
 {
-    const std::string text = shell(command);
     const std::regex expression(pattern);
     Psns psns;
     for (std::sregex_iterator at(text.begin(), text.end(), expression), end; at != end; ++at)
@@ -22,15 +21,19 @@ Psns read_psns(const std::string &command, const char *pattern, int number, int 
     return psns;
 }
 
-// A probe or a credit may be posted between the two readings, so they get a few tries.
+// We are stopped for the two readings, so that no probe comes between them. That may be in the
+// middle of posting one, so they get a few tries.
 void expect_agreement(const char *after)
 {
     Psns ours, kernels;
     for (int tries = 0; tries < 10 && (ours.empty() || ours != kernels); tries++) {
         progress_for(0.1);
-        ours = read_psns("$WEFT vfs dump " + std::to_string(getpid()),
-                         R"(next_wqe_psn: (\w+)\s+qp_num: (\w+))", 2, 1);
-        kernels = read_psns("rdma resource show qp type RC", R"(lqpn (\d+) .* sq-psn (\d+))", 1, 2);
+        const std::string text =
+            shell("us=" + std::to_string(getpid()) +
+                  "; kill -STOP $us; text=$(set +e; $WEFT vfs dump $us;"
+                  "rdma resource show qp type RC; kill -CONT $us); echo \"$text\"");
+        ours = read_psns(text, R"(next_wqe_psn: (\w+)\s+qp_num: (\w+))", 2, 1);
+        kernels = read_psns(text, R"(lqpn (\d+) .* sq-psn (\d+))", 1, 2);
     }
     EXPECT_FALSE(ours.empty());
     EXPECT_EQ(kernels, ours) << "after " << after;
