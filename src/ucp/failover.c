@@ -564,7 +564,7 @@ static void scout(struct ucp_ep *ep)
 
         if (!link) {
             dial(ep, ep->worker->ifaces[i], UCP_LINK_SCOUT);
-        } else if (link->marks & CAME_BACK) {
+        } else if (link->marks & CAME_BACK && !ep->link->committed) {
             work->next_iface = (uint8_t)i;
             if (ep->link->transport->halt)
                 return ep->link->transport->halt(ep->link);
@@ -681,8 +681,7 @@ void ucp_on_resume(struct uct_link *link, unsigned type, uint64_t word, const vo
 
 /* An endpoint's first link */
 
-/* The other paths have been tried beside the first, so their timeouts need not be waited out too.
- */
+/* The other paths were tried beside the first, so their timeouts need not be waited out too. */
 static bool scouts_found_nobody(const struct ucp_ep *ep)
 {
     const struct ucp_failover *failover = ep->work->failover;

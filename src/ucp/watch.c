@@ -48,21 +48,37 @@ static void book_call(struct ucp_worker *worker, struct ucp_peer *peer, uint64_t
     look_at(peer, *last);
 }
 
+/* A worker answers a call by refusing it. One that cannot be made or taken now casts no doubt. */
+static void conclude(struct ucp_ep *ep, ucs_status_t status, uint64_t now)
+{
+    if (!ep->work->stream)
+        ucp_ep_unequip(ep);
+    if (status == UCS_ERR_ALREADY_EXISTS || status == UCS_ERR_EXCEEDS_LIMIT ||
+        status == UCS_ERR_NO_MEMORY)
+        book_call(ep->worker, ep->peer, now);
+    else
+        ep->peer->sighting = DOUBTED;
+}
+
 /* Over the last of the transports, which is the cheapest to connect. */
 static void call(struct ucp_ep *ep, uint64_t now)
 {
     struct ucp_worker *worker = ep->worker;
     struct ucp_remote_iface remote;
+    ucs_status_t status = UCS_ERR_UNREACHABLE;
 
-    ep->peer->sighting = DOUBTED;
     for (unsigned i = worker->iface_count; i-- > 0;) {
         if (ucp_address_choose(worker, ep->peer->address, i, &remote) != i)
             continue;
-        if (!uct_is_local(remote.transport) && ucp_ep_equip(ep) &&
-            ucp_ep_dial(ep, worker->ifaces[i], &remote, UCP_LINK_SCOUT, &ep->work->call) == UCS_OK)
-            ep->peer->sighting = CALLED;
+        if (!ucp_ep_equip(ep))
+            status = UCS_ERR_NO_MEMORY;
+        else if (!uct_is_local(remote.transport))
+            status = ucp_ep_dial(ep, worker->ifaces[i], &remote, UCP_LINK_SCOUT, &ep->work->call);
         break;
     }
+    if (status != UCS_OK)
+        return conclude(ep, status, now);
+    ep->peer->sighting = CALLED;
     look_at(ep->peer, now + call_interval(worker));
 }
 
@@ -83,12 +99,7 @@ static void follow_call(struct ucp_ep *ep, uint64_t now)
     if (status == UCS_OK && (link->vouched || now < next_look(ep->peer, now)))
         return;
     ucp_watch_hang_up(ep);
-    if (!ep->work->stream)
-        ucp_ep_unequip(ep);
-    if (status == UCS_ERR_ALREADY_EXISTS)
-        book_call(ep->worker, ep->peer, now);
-    else
-        ep->peer->sighting = DOUBTED;
+    conclude(ep, status, now);
 }
 
 static void look(struct ucp_ep *ep, uint64_t now)

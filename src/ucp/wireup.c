@@ -39,9 +39,11 @@ unsigned ucp_ep_links(const struct ucp_ep *ep, struct uct_link *links[UCP_LINKS_
     return count;
 }
 
-static void note_reason(struct ucp_ep *ep, const struct uct_iface *iface, const char *reason)
+/* Scouts are meant to be refused, and their endpoint may have no record. */
+static void note_reason(struct ucp_ep *ep, const struct uct_iface *iface, enum ucp_link_role role,
+                        const char *reason)
 {
-    if (!ep->record)
+    if (role == UCP_LINK_SCOUT || role == UCP_LINK_RETIRED)
         return;
     snprintf(ep->record->last_error, sizeof(ep->record->last_error), "%s/%s: %s",
              uct_transport_names[iface->transport->id], iface->device->name, reason);
@@ -79,7 +81,7 @@ ucs_status_t ucp_ep_dial(struct ucp_ep *ep, struct uct_iface *iface,
     const ucs_status_t status = iface->transport->connect(iface, &request, &link, reason);
 
     if (status != UCS_OK) {
-        note_reason(ep, iface, reason);
+        note_reason(ep, iface, role, reason);
         return status;
     }
     link->role = role;
@@ -279,8 +281,8 @@ static void on_failed(struct uct_link *link, ucs_status_t status, const char *re
     struct ucp_ep *ep = link->owner;
 
     link->status = status;
-    if (link->role != UCP_LINK_RETIRED && ep->status == UCS_OK)
-        note_reason(ep, link->iface, reason);
+    if (ep->status == UCS_OK)
+        note_reason(ep, link->iface, link->role, reason);
     ucp_ep_attend(ep);
 }
 
@@ -391,8 +393,8 @@ static void drop_needless_links(struct ucp_ep *ep)
             (ep->work->bulk[i]->status != UCS_OK ||
              (ep->work->failover && ep->link && ep->work->bulk[i]->iface == ep->link->iface)))
             ucp_link_disconnect(&ep->work->bulk[i], UCS_ERR_NO_PROGRESS);
-    if (ep->work->spare && ep->work->spare->role == UCP_LINK_RETIRED &&
-        ep->work->spare->status != UCS_OK)
+    if (ep->work->spare && ep->work->spare->status != UCS_OK &&
+        (ep->work->spare->role == UCP_LINK_RETIRED || !ep->work->spare->ready))
         ucp_link_disconnect(&ep->work->spare, UCS_ERR_NO_PROGRESS);
 }
 
@@ -403,6 +405,10 @@ static void give_up_dialling(struct ucp_ep *ep)
     ep->flags &= ~(UCP_EP_DIALLED | UCP_EP_MUST_MOVE);
     ucp_failover_note_dial(ep, ep->link->iface, status);
     ucp_link_disconnect(&ep->link, status);
+    ucp_ep_update_limit(ep);
+    /* The dial was the peer's, and it has withdrawn it. Its next one makes a new endpoint. */
+    if (!ep->work->spare && !ep->peer->address)
+        return ucp_ep_stop(ep, status);
     if (!ep->work->spare)
         return dial_next(ep, status);
     ep->link = ep->work->spare;

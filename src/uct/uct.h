@@ -224,6 +224,7 @@ struct uct_link {
      * the peer's kernel has taken the call, and the host passes it on to other dials.
      */
     bool vouched;
+    bool committed; /* the peer may be sending already, so the dial must not be dropped */
     /* The host's. */
     uint64_t remote_domain;
     uint8_t role, marks;

@@ -102,6 +102,7 @@ void uct_dgram_redial(struct uct_dgram_link *link)
 static void enter(struct uct_dgram_link *link, enum uct_dgram_state state)
 {
     link->state = state;
+    link->base.committed = state == UCT_DGRAM_CONFIRMING;
     link->attempts = 0;
     uct_dgram_redial(link);
 }

@@ -10,7 +10,7 @@ enum {
 
 struct ib_greeting {
     uint8_t version, kind, transport;
-    int8_t status; /* of a goodbye: why a request is refused, or that the link broke */
+    int8_t status; /* of a goodbye: why a request is refused, or the link broke or is withdrawn */
     uint8_t address_length, reserved[3];
     uint64_t token; /* as the receiver's link has it */
     uint64_t to_uid, from_uid;

@@ -31,7 +31,8 @@ static bool say(const struct ib_link *link, enum ib_greeting_kind kind)
 {
     struct ib_greeting greeting = compose(link->iface, kind, link->token, link->peer_uid);
 
-    greeting.status = link->status == UCS_ERR_ENDPOINT_TIMEOUT ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK;
+    if (link->status == UCS_ERR_ENDPOINT_TIMEOUT || link->status == UCS_ERR_CANCELED)
+        greeting.status = (int8_t)link->status;
     greeting.terms = link->ours;
     memcpy(greeting.hello, link->hello, UCT_HELLO_SIZE);
     return ib_greeter_send(link->iface, &link->peer, &greeting);
@@ -51,7 +52,8 @@ static void answer(struct ib_iface *iface, const struct ib_peer *peer, const str
 static void repeat(struct ib_link *link, uint64_t now)
 {
     const uint64_t timeout = link->iface->base.host->config->peer_timeout;
-    const uint64_t wait = MIN(FIRST_WAIT + link->greeting_waited, IB_TICK);
+    const uint64_t least = MIN(FIRST_WAIT + link->greeting_waited, IB_TICK);
+    const uint64_t wait = least + link->token % least / 4; /* spread, for a crowd */
     const bool parting = link->greeting == IB_GOODBYE;
     /* A DCT outlives its links and answers probes for them, so only a goodbye ends the peer's. */
     const uint64_t patience =
@@ -63,7 +65,7 @@ static void repeat(struct ib_link *link, uint64_t now)
     const bool excused = link->greeting_waited >= patience / 2 && ib_peer_is_still(link);
 
     link->iface->record->greetings_repeated += link->greeting_waited != 0;
-    link->greeting_due = now + wait + link->token % wait / 4; /* spread, for a crowd */
+    link->greeting_due = now + wait;
     if (ib_peer_is_gone(link))
         ib_link_fail(link, link->base.ready ? UCS_ERR_CONNECTION_RESET : UCS_ERR_UNREACHABLE,
                      "the peer's worker is gone");
@@ -185,6 +187,9 @@ static void take_reply(struct ib_link *link, const struct ib_greeting *reply)
 
 static void take_goodbye(struct ib_link *link, ucs_status_t status)
 {
+    /* A withdrawn dial has carried nothing, so the endpoint can go on as if it had failed. */
+    if (status == UCS_ERR_CANCELED && link->phase == IB_ANSWERED)
+        link->base.ready = false;
     if (status == UCS_ERR_ENDPOINT_TIMEOUT)
         ib_link_fail(link, status, "it broke at the other end");
     else if (status < 0 && status > UCS_ERR_LAST && link->phase == IB_DIALLING)

@@ -314,6 +314,8 @@ void ib_link_disconnect(struct uct_link *base, ucs_status_t status)
     link->owned = false;
     link->own_qp_field = 0;
     link->ticks = 0;
+    if (link->phase == IB_DIALLING && status == UCS_ERR_ENDPOINT_TIMEOUT)
+        link->status = UCS_ERR_CANCELED;
     if (link->phase == IB_OPEN && link->sq->done != link->sq->next && !borrows_memory(link->sq))
         linger(link);
     else if (link->phase < IB_STOPPING)

@@ -7,10 +7,12 @@
 #include <stdlib.h>
 
 #define STAGGER (50 * UCS_MILLISECOND)
+#define BEACON_GAP (200 * UCS_MILLISECOND)
 
 struct attempt {
     struct tcp_handshake handshake;
     struct tcp_dial *dial;
+    bool taken; /* by the kernel at that address */
 };
 
 struct tcp_dial {
@@ -19,7 +21,7 @@ struct tcp_dial {
     uint64_t uid;
     uint8_t hello[UCT_HELLO_SIZE];
     uint64_t next_start;
-    unsigned count, started, open;
+    unsigned count, started, open, taken;
     bool introduced; /* the one attempt that is left has sent the hello */
     ucs_status_t status;
     char reason[UCT_REASON_MAX];
@@ -65,8 +67,16 @@ static struct tcp_iface *iface_of(const struct tcp_dial *dial)
     return tcp_iface(dial->link->super.iface);
 }
 
+static void set_taken(struct attempt *attempt, bool taken)
+{
+    attempt->dial->taken += taken - attempt->taken;
+    attempt->taken = taken;
+    attempt->dial->link->super.vouched = attempt->dial->taken;
+}
+
 static void hang_up(struct attempt *attempt)
 {
+    set_taken(attempt, false);
     attempt->dial->open -= attempt->handshake.watch.fd >= 0;
     ucs_poller_drop(attempt->dial->link->super.iface->host->poller, &attempt->handshake.watch);
 }
@@ -78,7 +88,6 @@ static void give_up(struct attempt *attempt, ucs_status_t status, const char *ca
     const size_t length = strlen(dial->reason);
     char text[UCT_IP_TEXT];
 
-    dial->link->super.vouched = false;
     dial->status = length ? dial->status : status;
     snprintf(dial->reason + length, sizeof(dial->reason) - length, "%s%s: %s", length ? "; " : "",
              uct_ip_format(&dial->addresses[attempt - dial->attempts], text), cause);
@@ -105,7 +114,7 @@ static bool start_attempt(struct tcp_dial *dial)
     const int fd =
         ucs_own_fd(socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 
-    *attempt = (struct attempt){{.watch = {.fd = fd, .ready = attempt_ready}}, dial};
+    *attempt = (struct attempt){{.watch = {.fd = fd, .ready = attempt_ready}}, dial, false};
     if (fd >= 0) {
         dial->open++;
         attempt->handshake.remote = tcp_tune_socket(iface, fd, address);
@@ -143,7 +152,7 @@ static void introduce(struct attempt *attempt)
     for (struct attempt *other = dial->attempts; other < dial->attempts + dial->started; other++)
         if (other != attempt)
             hang_up(other);
-    dial->introduced = true;
+    dial->introduced = dial->link->super.committed = true;
     *dial->reason = '\0';
     memcpy(greeting.hello, dial->hello, sizeof(greeting.hello));
     tcp_write_greeting(attempt->handshake.watch.fd, greeting);
@@ -172,7 +181,7 @@ static bool take_greeting(struct attempt *attempt)
 
     if (dial->introduced && greeting->step == TCP_REDIAL) {
         hang_up(attempt);
-        dial->introduced = false;
+        dial->introduced = dial->link->super.committed = false;
         dial->started = 0;
     } else if (greeting->step != (dial->introduced ? TCP_ANSWER : TCP_BANNER) ||
                greeting->status > UCS_OK || greeting->status <= UCS_ERR_LAST) {
@@ -197,8 +206,10 @@ static void attempt_ready(struct ucs_watch *watch, uint32_t events)
     const int error = tcp_read_greeting(&attempt->handshake);
 
     if (events & EPOLLOUT && (!error || error == EAGAIN)) {
-        attempt->dial->link->super.vouched = true;
+        set_taken(attempt, true);
         ucs_poller_watch(iface->super.host->poller, watch, EPOLLIN);
+        if (!attempt->handshake.remote)
+            tcp_wake_in(iface, BEACON_GAP);
     }
     if (error == EAGAIN)
         return;
@@ -257,16 +268,33 @@ void tcp_dial_end(struct tcp_link *link)
     link->dial = NULL;
 }
 
+/* A server that has inherited a dead worker's port may be as silent as a stopped worker. */
+static void drop_strangers(struct tcp_dial *dial)
+{
+    struct tcp_iface *iface = iface_of(dial);
+
+    for (struct attempt *attempt = dial->attempts; attempt < dial->attempts + dial->started;
+         attempt++) {
+        if (!attempt->taken || attempt->handshake.remote)
+            continue;
+        if (ucs_beacon_look(iface->super.host->beacon, dial->uid) == UCS_LIGHT_OUT)
+            give_up(attempt, UCS_ERR_UNREACHABLE, "another program has the port");
+        else
+            tcp_wake_in(iface, BEACON_GAP);
+    }
+}
+
 void tcp_dials_check(struct tcp_iface *iface, uint64_t now)
 {
     ucs_list_for_each (node, &iface->dials) {
         struct tcp_dial *dial = ucs_container_of(node, struct tcp_dial, list);
 
-        if (dial->introduced || dial->started == dial->count)
+        if (dial->introduced)
             continue;
-        if (now >= dial->next_start)
+        drop_strangers(dial);
+        if (now >= dial->next_start || !dial->open)
             carry_on(dial);
-        else
+        else if (dial->started < dial->count)
             ucs_timer_start(&iface->timer, dial->next_start);
     }
 }

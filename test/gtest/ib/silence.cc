@@ -75,7 +75,10 @@ protected:
             other.tell();
         };
         const ScopedEnv env(std::string("WEFT_IP_FAMILY=ipv4 WEFT_PEER_TIMEOUT=") + timeout);
-        two_hosts({FIRST_ADDRESS, near}, {SECOND_ADDRESS, far}, kernel);
+        // The second host has another address, which the first cannot reach.
+        two_hosts({FIRST_ADDRESS, near},
+                  {std::string(SECOND_ADDRESS) + "; ip address add 10.9.0.2/32 dev wire", far},
+                  kernel);
     }
 
     std::vector<Op *> send_to_all(Pairs &pairs) const
@@ -113,6 +116,30 @@ protected:
             for (const Op *op : send_to_all(pairs))
                 EXPECT_LT(op->wait(), UCS_OK);
         });
+    }
+
+    // The second worker's greetings are lost. It makes its own endpoint early, or at the end.
+    static void lose_answers(const std::string &row, const std::string &rule, bool early,
+                             const std::function<void()> &meanwhile)
+    {
+        ScopedEnv env("WEFT_PEER_TIMEOUT=8s UCX_NET_DEVICES=lo,mlx5_0:1 UCX_TLS=" + row);
+        Node first;
+        env.set("UCX_NET_DEVICES", "lo,mlx5_1:1");
+        Node second;
+        Endpoint &there = first.connect(second, HANDLED);
+        Endpoint *back = early ? &second.connect(first, HANDLED) : nullptr;
+        weft_sim(("drop adapter=1 type=ud " + rule).c_str());
+        const Bytes request = pattern(8, 1);
+        EXPECT_EQ("", stderr_of([&] {
+                      const Op &send = tag_send(there, request, 1);
+                      meanwhile();
+                      ASSERT_OK(send.wait());
+                      recv_pattern(second, 8, 1);
+                  }));
+        back = early ? back : &second.connect(first, HANDLED);
+        exchange(*back, first);
+        EXPECT_EQ(0, there.errors + back->errors);
+        weft_sim("clear");
     }
 
     void TearDown() override
@@ -193,12 +220,34 @@ TEST_F(Silence, FirstDialThatCannotFailOverStillGoesRoundADeadPort)
     });
 }
 
-TEST_F(Silence, UnusedEndpointKeepsNoQueuePairAndHearsOfADeath)
+TEST_F(Silence, FirstDialThatIsWithdrawnDoesNotFailThePeer)
 {
-    run(OWN_KERNEL, "1s", {"rc_mlx5"}, [&](Pairs &pairs, const Signal &signal) {
-        progress_for(1);
+    for (const bool early : {true, false})
+        lose_answers("dc_mlx5,tcp", "", early, [] {});
+}
+
+TEST_F(Silence, FirstDialThatThePeerMayBeUsingIsNotWithdrawn)
+{
+    lose_answers("ud_verbs,tcp", "after=1", true, [] {
+        progress_for(1.5);
+        weft_sim("clear");
+    });
+}
+
+TEST_F(Silence, UnusedEndpointKeepsNoQueuePair)
+{
+    const auto packets = weft_sim("count of=packets");
+    run(OWN_KERNEL, "1000s", {"rc_mlx5"}, [&](Pairs &pairs, const Signal &) {
+        progress_until([&] { return weft_sim("count of=packets") > packets; }, "a call");
         progress_until([] { return weft_sim("count of=qps") == 2; }, "only the greeters' QPs");
         EXPECT_EQ(0, pairs.front().ep.errors);
+    });
+}
+
+TEST_F(Silence, UnusedEndpointHearsOfADeath)
+{
+    run(OWN_KERNEL, "1s", {"rc_mlx5"}, [&](Pairs &pairs, const Signal &signal) {
+        progress_for(0.5);
         signal(SIGKILL);
         stderr_of([&] { pairs.front().ep.wait_for_error(); });
     });

@@ -4,6 +4,7 @@
 
 #include <arpa/inet.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 namespace
@@ -159,6 +160,69 @@ TEST_F(UnusedEndpoints, NoticeACutWire)
 TEST_F(UnusedEndpoints, NoticeADeathInAnotherContainerWithoutCalling)
 {
     notice(SHARED_KERNEL, "1000s", [](Child &peer) { peer.kill(); });
+}
+
+void run_out_of_descriptors_for_a_second()
+{
+    rlimit limit;
+    require(getrlimit(RLIMIT_NOFILE, &limit) == 0, "the limit");
+    const rlimit lower = {128, limit.rlim_max};
+    stderr_of([&] {
+        std::vector<int> hoard;
+        require(setrlimit(RLIMIT_NOFILE, &lower) == 0, "a lower limit");
+        for (int fd; (fd = dup(STDERR_FILENO)) >= 0;)
+            hoard.push_back(fd);
+        progress_for(1);
+        for (const int fd : hoard)
+            close(fd);
+    });
+}
+
+TEST_F(UnusedEndpoints, OutlastALackOfDescriptorsOnEitherSide)
+{
+    auto host = [](bool runs_out) {
+        return [=](const Channel &other) {
+            Node node;
+            other.tell(node.address());
+            Endpoint &ep = node.connect(other.listen(), HANDLED);
+            if (runs_out)
+                run_out_of_descriptors_for_a_second();
+            other.tell();
+            hear(other);
+            EXPECT_EQ(0, ep.errors);
+            send_pattern(ep, 8, 1);
+            recv_pattern(node, 8, 1);
+            other.tell();
+            hear(other);
+        };
+    };
+    two_hosts({FIRST_ADDRESS, host(true)}, {SECOND_ADDRESS, host(false)});
+}
+
+class StaleAddress : public NetworkTest
+{
+};
+
+// Such a server takes the call and says nothing, as the kernel of a stopped peer does.
+TEST_F(StaleAddress, FailsThoughAnotherServerHasItsPort)
+{
+    auto host = [](const Channel &) {
+        const ScopedEnv env("UCX_NET_DEVICES=lo WEFT_IP_FAMILY=ipv4");
+        Node node;
+        shell("echo 61000 61000 >/proc/sys/net/ipv4/ip_local_port_range");
+        const Bytes stale = Node().address();
+        shell("echo 62000 63000 >/proc/sys/net/ipv4/ip_local_port_range");
+        const sockaddr_in port = {AF_INET, htons(61000), {htonl(INADDR_LOOPBACK)}, {}};
+        const int server = socket(AF_INET, SOCK_STREAM, 0);
+        require(bind(server, reinterpret_cast<const sockaddr *>(&port), sizeof(port)) == 0 &&
+                    listen(server, 1) == 0,
+                "a server");
+        const std::string log = stderr_of(
+            [&] { EXPECT_LT(tag_send_sync(node.connect(stale), NOTHING, 1).wait(), UCS_OK); });
+        EXPECT_TRUE(one_line(log, "another program"));
+        close(server);
+    };
+    two_hosts({FIRST_ADDRESS, host}, {SECOND_ADDRESS, [](const Channel &) {}});
 }
 
 // Over udp no kernel answers for the peer, so its background thread has to.
