@@ -196,7 +196,7 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     }
 
     void testBlocksOfEverySize() throws Exception {
-        fetch(RIGHT, "5+0", "7+1", "4097+50000", "2+262143", "1+262144", "3+" + Protocol.PART_MAX,
+        fetch(RIGHT, "5+0", "7+1", "4097+50000", "2+1048575", "1+1048576", "3+" + Protocol.PART_MAX,
               "9+" + (Protocol.PART_MAX + 1), WHOLE);
         same(8L, fetcher.blocksFetched.getCount());
     }
@@ -259,10 +259,10 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
     }
 
     void testClosedServerUnmapsWhatItHadLoaded() throws Exception {
-        start(null, List.of("1+300000", "stuck"));
+        start(null, List.of("1+2000000", "stuck"));
         get(stuck);
         holder.close();
-        expect(NETTY, List.of("1+300000", "stuck"));
+        expect(NETTY, List.of("1+2000000", "stuck"));
     }
 
     void testOnlyShuffleBlocksAreServed() {

@@ -36,12 +36,17 @@ final class BlockServer {
     static final int WINDOW = 32 << 20;
     /** Small beside the window, so that the next batches are loaded while one is on its way. */
     private static final int BATCH = 4 << 20;
-    /** Below this, mapping the pages and dropping them again cost more than a read. */
-    private static final int MAP_MIN = 256 << 10;
     /**
-     * Each may hold a mapping of its own. This keeps a thousand readers within vm.max_map_count.
+     * Below this, mapping the pages and dropping them again cost more than a read. It also keeps a
+     * thousand readers within vm.max_map_count.
      */
-    private static final int MAPPED_PART_COST_MIN = 1 << 20;
+    private static final int MAP_MIN = 1 << 20;
+    /**
+     * Bytes that were read count this many times, so that they are still in the cache when sent.
+     */
+    private static final int READ_WEIGHT = 4;
+    /** Each part counts as at least this, so that a batch of tiny ones is soon on its way. */
+    private static final int PART_COST_MIN = BATCH / 16;
 
     private static final ByteBuffer NO_DATA = ByteBuffer.allocateDirect(0);
 
@@ -131,7 +136,7 @@ final class BlockServer {
     private record Answer(int type, byte[] header, Lease data, boolean endsBlock) {
         int cost() {
             int length = data.buffer().capacity();
-            return length < MAP_MIN ? MAP_MIN : Math.max(MAPPED_PART_COST_MIN, length);
+            return Math.max(PART_COST_MIN, length < MAP_MIN ? READ_WEIGHT * length : length);
         }
     }
 
