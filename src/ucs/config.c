@@ -280,6 +280,24 @@ static bool one_slip_apart(const char *a, const char *b)
            (a[0] == b[1] && a[1] == b[0] && !strcmp(a + 2, b + 2));
 }
 
+/* Whether only their last words differ, and begin alike: THRESHOLD for THRESH, DEVS for DEVICES. */
+static bool end_apart(const char *a, const char *b)
+{
+    const size_t start = (size_t)(strrchr(b, '_') + 1 - b);
+
+    return strncmp(a, b, start + 3) == 0 && !strchr(a + start, '_') && strcmp(a, b) != 0;
+}
+
+static bool is_mistaken_for(const char *name, const char *setting)
+{
+    const bool is_ours = *name == 'W';
+
+    return one_slip_apart(name, setting) || end_apart(name, setting) ||
+           (*name != *setting && strcmp(short_name(name), short_name(setting)) == 0) ||
+           (is_ours && strcmp(short_name(name), strrchr(setting, '_') + 1) == 0 &&
+            strcmp(name, setting) != 0);
+}
+
 /* UCX has hundreds of variables that we do not need, so only a near miss counts as a mistake. */
 static void report_misspellings(void)
 {
@@ -290,8 +308,7 @@ static void report_misspellings(void)
             continue;
         trim(name, *entry, strcspn(*entry, "="));
         for (const struct setting *s = settings; s < settings + ucs_count_of(settings); s++)
-            if (one_slip_apart(name, s->name) ||
-                (*name != *s->name && strcmp(short_name(name), short_name(s->name)) == 0))
+            if (is_mistaken_for(name, s->name))
                 ucs_warn("%s is not a setting and has no effect. Did you mean %s?", name, s->name);
     }
 }
