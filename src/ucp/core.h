@@ -455,6 +455,8 @@ bool ucp_offer_is_valid(const struct ucp_offer *offer, size_t length);
 /* Receives what was offered into the request's data. */
 void ucp_offer_accept(struct ucp_ep *ep, const struct ucp_offer *offer,
                       struct ucp_request *request);
+/* The status in the answer to an offer, which also tells how the peer wants the next. */
+ucs_status_t ucp_offer_outcome(const struct ucp_request *request, ucs_status_t answer);
 uct_handler ucp_on_pull, ucp_on_data;
 void *ucp_place_data(struct uct_link *link, unsigned type, uint64_t word, size_t length);
 

@@ -114,6 +114,17 @@ bool ucp_send_or_offer(struct ucp_request *request)
     return ucp_send_message(request);
 }
 
+ucs_status_t ucp_offer_outcome(const struct ucp_request *request, ucs_status_t answer)
+{
+    if (!request->keys)
+        return answer;
+    request->ep->flags &= ~UCP_EP_PEER_PULLS;
+    if (answer != UCP_DONE_WOULD_PULL)
+        return answer;
+    request->ep->flags |= UCP_EP_PEER_PULLS;
+    return UCS_OK;
+}
+
 void ucp_on_pull(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                  size_t length)
 {

@@ -160,13 +160,8 @@ void ucp_on_done(struct uct_link *link, unsigned type, uint64_t word, const void
     struct ucp_request *request = ucp_request_find(link->owner, word);
     int8_t status = length ? *(const int8_t *)data : UCS_OK;
 
-    if (request && request->flags & UCP_REQUEST_OFFERED && request->keys) {
-        const bool would_pull = status == UCP_DONE_WOULD_PULL;
-
-        request->ep->flags &= ~UCP_EP_PEER_PULLS;
-        request->ep->flags |= would_pull ? UCP_EP_PEER_PULLS : 0;
-        status = would_pull ? UCS_OK : status;
-    }
+    if (request && request->flags & UCP_REQUEST_OFFERED)
+        status = (int8_t)ucp_offer_outcome(request, (ucs_status_t)status);
     /* Only the data itself can tell a receive that it has succeeded. */
     if (!request || status > UCS_OK || status < UCS_ERR_LAST ||
         request->flags & UCP_REQUEST_PLACING ||
