@@ -3,6 +3,8 @@ libweft_ucp_la_SOURCES = \
 	src/ucp/address.c \
 	src/ucp/am.c \
 	src/ucp/atomic.c \
+	src/ucp/candidates.c \
+	src/ucp/candidates.h \
 	src/ucp/close.c \
 	src/ucp/compat.c \
 	src/ucp/context.c \
@@ -29,6 +31,7 @@ libweft_ucp_la_SOURCES = \
 	src/ucp/rma.c \
 	src/ucp/rma.h \
 	src/ucp/rma_target.c \
+	src/ucp/scout.c \
 	src/ucp/send.c \
 	src/ucp/stream.c \
 	src/ucp/tag.c \

@@ -333,14 +333,19 @@ void ucp_watch_start(struct ucp_ep *ep);
 void ucp_watch(struct ucp_ep *ep);
 void ucp_watch_hang_up(struct ucp_ep *ep);
 
-/* failover.c */
+/* scout.c */
+
+/* Takes the next step for a first dial that has not been answered. */
+void ucp_scout(struct ucp_ep *ep);
+/* Notes that a first dial has begun, or failed by `status`: its path may be down for a while. */
+void ucp_scout_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status);
+/* All first dials have failed. True if they will be tried again. */
+bool ucp_scout_will_redial(struct ucp_ep *ep);
+
+/* failover.c and candidates.c */
 
 /* UCS_OK if the endpoint's links are in order, UCS_INPROGRESS while they are replaced. */
 ucs_status_t ucp_failover_advance(struct ucp_ep *ep);
-/* Notes that a first dial has begun, or failed by `status`: its path may be down for a while. */
-void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status);
-/* All first dials have failed. True if they will be tried again. */
-bool ucp_failover_will_redial(struct ucp_ep *ep);
 /* Where to keep a link that the peer has dialled to rescue the endpoint, or NULL. */
 struct uct_link **ucp_failover_free_slot(struct ucp_ep *ep);
 /* Whether it is too late for the peer's first dial. */

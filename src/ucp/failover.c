@@ -11,77 +11,18 @@
  * A link that fails between the two adoptions adds its receipt to the leader's, which goes back to
  * step 2. So each side repeats all its receipts until it knows that the other has used them.
  */
-#include "ucp/core.h"
+#include "ucp/candidates.h"
 
 #include <stdlib.h>
 
-/* The head start of each path over the next, and of the leader over the follower. */
-#define STAGGER (100 * UCS_MILLISECOND)
 #define LONGEST_PAUSE (4 * UCS_SECOND) /* between tries to win a lost path back */
-#define SCOUT_WAIT (2 * STAGGER)
-#define SUSPENSION UCS_SECOND /* so long a gap in the search means that we were stopped */
-
-enum {
-    CANDIDATES = 12,
-    RECEIPTS = 32
-};
-
-enum link_marks {
-    SAID_END = 1,
-    HEARD_END = 2,
-    RECEIPTED = 4,
-    OUR_DIAL = 8,
-    SAID_HELP = 16,
-    HEARD_HELP = 32,
-    CAME_BACK = 64,
-    /* A link that the peer dialled is ready here even if our answers do not reach it. */
-    WORKS_BOTH_WAYS = OUR_DIAL | HEARD_HELP
-};
-
-struct receipts {
-    size_t count;
-    struct uct_receipt list[RECEIPTS];
-};
-
-struct ucp_failover {
-    struct uct_link *candidates[CANDIDATES];
-    struct uct_link *chosen; /* one of them */
-    union ucp_resume_word proposal;
-    uint32_t adopted;      /* the attempt whose link is in use */
-    uint32_t last_settled; /* the follower's: from the leader's previous proposal */
-    bool wanted;           /* by the peer */
-    bool spoke, heard;     /* RESUME, on the chosen link */
-    bool is_return;        /* nothing broke: a faster path is back */
-    bool hopeful;          /* a dial of this round failed in a way that may pass */
-    unsigned next_iface;
-    uint64_t next_dial, pause, deadline;
-    uint64_t last_search, first_scout;
-    uint32_t vigil; /* at the peer's beacon, once the deadline has passed */
-    ucs_status_t verdict;
-    struct receipts ours, theirs;
-    char cause[80];
-};
-
-static struct ucp_failover *failover_of(struct ucp_ep *ep)
-{
-    if (!ep->work->failover && (ep->work->failover = calloc(1, sizeof(*ep->work->failover))))
-        ep->work->failover->pause = STAGGER;
-    if (!ep->work->failover)
-        ucp_ep_out_of_memory(ep);
-    return ep->work->failover;
-}
+#define SUSPENSION UCS_SECOND          /* so long a gap in the search means that we were stopped */
 
 static bool leads(const struct ucp_ep *ep)
 {
     const uint64_t ours = ep->worker->host.uid;
 
     return ours == ep->peer->uid ? ep->pair % 2 == 0 : ours < ep->peer->uid;
-}
-
-/* A link may have taken the other half to notice that it was broken. */
-static uint64_t patience(const struct ucp_ep *ep)
-{
-    return ep->worker->context->config.peer_timeout / 2;
 }
 
 static bool is_loop(const struct ucp_ep *ep)
@@ -172,86 +113,6 @@ static void begin(struct ucp_ep *ep, struct ucp_failover *failover)
 
 /* Step 2 */
 
-struct uct_link **ucp_failover_free_slot(struct ucp_ep *ep)
-{
-    struct ucp_failover *failover = failover_of(ep);
-
-    for (unsigned i = 0; failover && i < CANDIDATES; i++)
-        if (!failover->candidates[i])
-            return &failover->candidates[i];
-    return NULL;
-}
-
-/* The adapter's atomics exclude only each other, so they must not move to another. */
-static bool is_bound_to(const struct ucp_ep *ep, const struct uct_iface *iface)
-{
-    return ep->worker->context->config.atomic_mode == UCS_ATOMIC_DEVICE && iface->atomics;
-}
-
-static bool is_worth_dialling(const struct ucp_ep *ep, const struct uct_iface *iface,
-                              enum ucp_link_role role)
-{
-    const struct uct_transport *transport = iface->transport;
-
-    if (role == UCP_LINK_RESCUE && ep->link && is_bound_to(ep, ep->link->iface))
-        return iface == ep->link->iface;
-    if (role == UCP_LINK_SCOUT && transport == ep->link->transport)
-        return true;
-    return transport->send && !uct_is_local(transport->id) &&
-           (transport->salvage || !transport->rma);
-}
-
-static bool may_pass(ucs_status_t status)
-{
-    return status != UCS_ERR_UNREACHABLE && status != UCS_ERR_NOT_CONNECTED &&
-           status != UCS_ERR_REJECTED;
-}
-
-static struct uct_link *candidate_on(const struct ucp_failover *failover,
-                                     const struct uct_iface *iface)
-{
-    for (unsigned i = 0; i < CANDIDATES; i++)
-        if (failover->candidates[i] && failover->candidates[i]->iface == iface)
-            return failover->candidates[i];
-    return NULL;
-}
-
-/* True if a dial is now under way on the iface that was not before. */
-static bool dial(struct ucp_ep *ep, struct uct_iface *iface, enum ucp_link_role role)
-{
-    struct ucp_failover *failover = ep->work->failover;
-    struct uct_link **slot = ucp_failover_free_slot(ep);
-    struct ucp_remote_iface remote;
-
-    if (!slot || candidate_on(failover, iface) || !is_worth_dialling(ep, iface, role) ||
-        !ucp_address_match(ep->worker, iface, ep->peer->address, &remote))
-        return false;
-
-    const ucs_status_t status = ucp_ep_dial(ep, iface, &remote, role, slot);
-
-    if (status == UCS_OK)
-        (*slot)->marks = OUR_DIAL;
-    else
-        failover->hopeful |= may_pass(status);
-    return status == UCS_OK;
-}
-
-/* Drops the candidates that have failed, and counts the rest. */
-static unsigned prune(struct ucp_failover *failover)
-{
-    unsigned count = 0;
-
-    for (struct uct_link **slot = failover->candidates; slot < failover->candidates + CANDIDATES;
-         slot++) {
-        if (*slot && *slot != failover->chosen && (*slot)->status != UCS_OK) {
-            failover->hopeful |= may_pass((*slot)->status);
-            ucp_link_disconnect(slot, UCS_ERR_CANCELED);
-        }
-        count += *slot != NULL;
-    }
-    return count;
-}
-
 /* The ready candidate on the best iface, with one of these marks unless they are 0. */
 static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
 {
@@ -267,21 +128,12 @@ static struct uct_link *best_candidate(const struct ucp_ep *ep, unsigned marks)
     return NULL;
 }
 
-static bool is_vouched_for(const struct ucp_failover *failover)
-{
-    for (unsigned i = 0; i < CANDIDATES; i++)
-        if (failover->candidates[i] && failover->candidates[i]->status == UCS_OK &&
-            failover->candidates[i]->vouched)
-            return true;
-    return false;
-}
-
 /* Time does not run out while we are stopped, or while the peer is known to be. */
 static bool is_out_of_time(const struct ucp_ep *ep, uint64_t now)
 {
     struct ucp_failover *failover = ep->work->failover;
 
-    if (failover->chosen || best_candidate(ep, 0) || is_vouched_for(failover) ||
+    if (failover->chosen || best_candidate(ep, 0) || ucp_candidates_vouch(failover) ||
         now - failover->last_search > SUSPENSION) {
         failover->deadline = now + patience(ep);
         failover->vigil = 0;
@@ -296,7 +148,7 @@ static ucs_status_t search(struct ucp_ep *ep)
 {
     struct ucp_failover *failover = ep->work->failover;
     const struct ucp_worker *worker = ep->worker;
-    const unsigned pending = prune(failover);
+    const unsigned pending = ucp_candidates_prune(failover);
     const uint64_t now = ucs_now();
 
     if (is_out_of_time(ep, now))
@@ -313,7 +165,7 @@ static ucs_status_t search(struct ucp_ep *ep)
         failover->hopeful = false;
     }
     while (failover->next_iface < worker->iface_count &&
-           !dial(ep, worker->ifaces[failover->next_iface++], UCP_LINK_RESCUE))
+           !ucp_candidate_dial(ep, worker->ifaces[failover->next_iface++], UCP_LINK_RESCUE))
         continue;
     return UCS_OK;
 }
@@ -330,15 +182,6 @@ static bool ask_for_help(const struct ucp_ep *ep)
 }
 
 /* Steps 3 and 4 */
-
-static void drop_candidates(struct ucp_failover *failover, const struct uct_link *except)
-{
-    for (unsigned i = 0; i < CANDIDATES; i++) {
-        if (failover->candidates[i] && failover->candidates[i] != except)
-            ucp_link_disconnect(&failover->candidates[i], UCS_ERR_CANCELED);
-        failover->candidates[i] = NULL;
-    }
-}
 
 static ucs_status_t salvage(struct ucp_ep *ep, struct uct_link *link, const struct receipts *theirs)
 {
@@ -382,7 +225,7 @@ static ucs_status_t adopt(struct ucp_ep *ep, struct uct_link *link, const struct
         ucp_link_disconnect(&ep->work->spare, UCS_ERR_NO_PROGRESS);
     if (ep->link)
         ucp_link_disconnect(&ep->link, UCS_ERR_NO_PROGRESS);
-    drop_candidates(failover, link);
+    ucp_candidates_drop(failover, link);
     ep->link = link;
     ep->work->deadline = 0;
     ep->work->next_iface = 0;
@@ -494,7 +337,7 @@ static bool dial_faster(struct ucp_ep *ep)
         if (iface->transport->salvage && !ep->link->transport->salvage && !is_loop(ep) &&
             ucp_address_match(ep->worker, iface, ep->peer->address, &remote)) {
             any = true;
-            dial(ep, iface, UCP_LINK_RESCUE);
+            ucp_candidate_dial(ep, iface, UCP_LINK_RESCUE);
         }
     }
     return any;
@@ -505,7 +348,7 @@ static void restore(struct ucp_ep *ep)
     struct ucp_failover *failover = ep->work->failover;
     const uint64_t now = ucs_now();
 
-    prune(failover);
+    ucp_candidates_prune(failover);
     if (!is_usable(ep->link) || ep->work->spare || !ep->peer->address ||
         ep->flags & UCP_EP_SAID_BYE)
         return;
@@ -527,60 +370,13 @@ static void notice_rails(struct ucp_ep *ep)
         const struct uct_link *rail = ep->work->bulk[i];
 
         if (!rail || rail->status == UCS_OK ||
-            (rail->status != UCS_ERR_ENDPOINT_TIMEOUT && !ep->work->failover) || !failover_of(ep))
+            (rail->status != UCS_ERR_ENDPOINT_TIMEOUT && !ep->work->failover) ||
+            !ucp_failover_of(ep))
             continue;
         ep->record->rail_failures += rail->ready && rail->status == UCS_ERR_ENDPOINT_TIMEOUT;
         ep->work->failover->pause = rail->ready ? STAGGER : ep->work->failover->pause;
         ep->work->failover->next_dial = ucs_now() + ep->work->failover->pause;
     }
-}
-
-/* An endpoint that could not move back, or whose atomics would move, is slow to leave its path. */
-static uint64_t scout_wait(const struct ucp_ep *ep, const struct uct_iface *iface)
-{
-    return iface->transport->salvage && !is_bound_to(ep, iface) ? SCOUT_WAIT
-                                                                : MAX(patience(ep) / 8, SCOUT_WAIT);
-}
-
-/*
- * A first dial goes unanswered if the peer's port is down, but also if the peer is slow or stopped.
- * So it is given up only once the peer has answered on another path, and some time after that.
- */
-static void scout(struct ucp_ep *ep)
-{
-    struct ucp_ep_work *work = ep->work;
-    const uint64_t now = ucs_now();
-
-    if (now < work->deadline)
-        return ucp_ep_attend_at(ep, work->deadline);
-    if (!failover_of(ep))
-        return;
-    if (!work->failover->first_scout)
-        work->failover->first_scout = now;
-    ep->link->vouched = is_vouched_for(work->failover);
-    work->deadline = now + SCOUT_WAIT;
-    for (unsigned i = work->next_iface; i < ep->worker->iface_count; i++) {
-        struct uct_link *link = candidate_on(work->failover, ep->worker->ifaces[i]);
-
-        if (!link) {
-            dial(ep, ep->worker->ifaces[i], UCP_LINK_SCOUT);
-        } else if (link->marks & CAME_BACK && !ep->link->committed) {
-            work->next_iface = (uint8_t)i;
-            if (ep->link->transport->halt)
-                return ep->link->transport->halt(ep->link);
-            return ep->worker->host.failed(ep->link, UCS_ERR_ENDPOINT_TIMEOUT,
-                                           "the peer answers only on another path");
-        } else if (link->status == UCS_ERR_ALREADY_EXISTS) {
-            link->marks |= CAME_BACK;
-            work->deadline = now + scout_wait(ep, ep->link->iface);
-        }
-    }
-    ucp_ep_attend_at(ep, work->deadline);
-}
-
-static bool awaits_answer(const struct ucp_ep *ep)
-{
-    return ep->link && !ep->link->ready && ep->link->status == UCS_OK && ep->work->deadline;
 }
 
 static bool has_heard_end(const struct uct_link *link)
@@ -603,13 +399,13 @@ ucs_status_t ucp_failover_advance(struct ucp_ep *ep)
     if (!(ep->flags & UCP_EP_RECOVERING)) {
         if (!must_begin(ep)) {
             notice_rails(ep);
-            if (awaits_answer(ep))
-                scout(ep);
+            if (ep->link && !ep->link->ready && ep->link->status == UCS_OK && ep->work->deadline)
+                ucp_scout(ep);
             else if (ep->work->failover)
                 restore(ep);
             return UCS_OK;
         }
-        if (!failover_of(ep))
+        if (!ucp_failover_of(ep))
             return UCS_ERR_NO_MEMORY;
         begin(ep, ep->work->failover);
     }
@@ -630,7 +426,7 @@ ucs_status_t ucp_failover_advance(struct ucp_ep *ep)
 void ucp_failover_end(struct ucp_ep *ep)
 {
     if (ep->work->failover)
-        drop_candidates(ep->work->failover, NULL);
+        ucp_candidates_drop(ep->work->failover, NULL);
     free(ep->work->failover);
     ep->work->failover = NULL;
 }
@@ -677,52 +473,6 @@ void ucp_on_resume(struct uct_link *link, unsigned type, uint64_t word, const vo
     failover->theirs.count = length / sizeof(struct uct_receipt);
     ucs_copy(failover->theirs.list, data, length);
     ucp_ep_attend(ep);
-}
-
-/* An endpoint's first link */
-
-/* The other paths were tried beside the first, so their timeouts need not be waited out too. */
-static bool scouts_found_nobody(const struct ucp_ep *ep)
-{
-    const struct ucp_failover *failover = ep->work->failover;
-
-    if (!failover || !failover->first_scout || ucs_now() - failover->first_scout < patience(ep))
-        return false;
-    for (unsigned i = 0; i < CANDIDATES; i++)
-        if (failover->candidates[i] && failover->candidates[i]->status == UCS_ERR_ALREADY_EXISTS)
-            return false;
-    return !is_vouched_for(failover);
-}
-
-void ucp_failover_note_dial(struct ucp_ep *ep, const struct uct_iface *iface, ucs_status_t status)
-{
-    if (uct_is_local(iface->transport->id))
-        return;
-    ep->work->deadline = 0;
-    if (status == UCS_OK && ep->work->next_iface < ep->worker->iface_count) {
-        ep->work->deadline = ucs_now() + scout_wait(ep, iface);
-        ucp_ep_attend_at(ep, ep->work->deadline);
-    }
-    if (status == UCS_ERR_UNREACHABLE && scouts_found_nobody(ep))
-        ep->work->next_iface = (uint8_t)ep->worker->iface_count;
-    if (status != UCS_ERR_ENDPOINT_TIMEOUT || !iface->transport->salvage || !failover_of(ep))
-        return;
-    ep->work->failover->hopeful = true;
-    ep->work->failover->next_dial = ucs_now() + STAGGER;
-    if (!ep->work->failover->deadline)
-        ep->work->failover->deadline = ucs_now() + patience(ep);
-}
-
-bool ucp_failover_will_redial(struct ucp_ep *ep)
-{
-    struct ucp_failover *failover = ep->work->failover;
-
-    if (!failover || !failover->hopeful || ucs_now() >= failover->deadline)
-        return false;
-    failover->hopeful = false;
-    ep->work->next_iface = 0;
-    ucp_ep_attend_at(ep, failover->next_dial);
-    return true;
 }
 
 bool ucp_failover_has_chosen(const struct ucp_ep *ep)

@@ -159,7 +159,7 @@ static void dial_next(struct ucp_ep *ep, ucs_status_t status)
                worker->iface_count) {
         ep->work->next_iface = (uint8_t)(index + 1);
         status = ucp_ep_dial(ep, worker->ifaces[index], &remote, UCP_LINK_MESSAGES, &ep->link);
-        ucp_failover_note_dial(ep, worker->ifaces[index], status);
+        ucp_scout_note_dial(ep, worker->ifaces[index], status);
         if (status != UCS_OK)
             continue;
         ep->flags |= UCP_EP_DIALLED;
@@ -169,7 +169,7 @@ static void dial_next(struct ucp_ep *ep, ucs_status_t status)
         }
         return;
     }
-    if (ucp_failover_will_redial(ep))
+    if (ucp_scout_will_redial(ep))
         return;
     if (status != UCS_ERR_NO_MEMORY && status != UCS_ERR_EXCEEDS_LIMIT)
         status = UCS_ERR_UNREACHABLE;
@@ -403,7 +403,7 @@ static void give_up_dialling(struct ucp_ep *ep)
     const ucs_status_t status = ep->link->status;
 
     ep->flags &= ~(UCP_EP_DIALLED | UCP_EP_MUST_MOVE);
-    ucp_failover_note_dial(ep, ep->link->iface, status);
+    ucp_scout_note_dial(ep, ep->link->iface, status);
     ucp_link_disconnect(&ep->link, status);
     ucp_ep_update_limit(ep);
     /* The dial was the peer's, and it has withdrawn it. Its next one makes a new endpoint. */
