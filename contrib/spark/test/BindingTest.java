@@ -194,11 +194,9 @@ public final class BindingTest implements AutoCloseable {
 
     void testFilesAreSentFromMappings() throws Exception {
         byte[] bytes = randomBytes(LARGE);
-        OpenFile file = new OpenFile(Files.write(Path.of("a file"), bytes));
-        try (Memory source = file.map(4099, LARGE - 4099);
+        Path file = Files.write(Path.of("a file"), bytes);
+        try (Memory source = Memory.map(file, 4099, LARGE - 4099);
              Memory target = Memory.allocate(LARGE - 4099)) {
-            fails(IOException.class, "too short", () -> file.map(1, LARGE));
-            file.close();
             Future<Void> sent =
                 client.connect(listener.address()).send(ID, NO_HEADER, source.buffer());
             get(next(inbox).receive(target.buffer()));
@@ -208,8 +206,9 @@ public final class BindingTest implements AutoCloseable {
             same(ByteBuffer.allocate(LARGE - 4099), target.buffer());
         }
         check(!Files.readString(Path.of("/proc/self/maps")).contains("a file"), "still mapped");
-        fails(IOException.class, "closed", () -> file.map(0, 1));
-        fails(IOException.class, "missing: No such file", () -> new OpenFile(Path.of("missing")));
+        fails(IOException.class, "too short", () -> Memory.map(file, 1, LARGE));
+        fails(IOException.class, "missing: No such file",
+              () -> Memory.map(Path.of("missing"), 0, 1));
     }
 
     private static long residentKib(String file) throws IOException {
@@ -244,6 +243,8 @@ public final class BindingTest implements AutoCloseable {
             check(!file.isCurrent(), "it is current");
             fails(IOException.class, "cannot map cut file", () -> file.map(0, LARGE));
             fails(IOException.class, "too short", () -> file.read(0, direct(new byte[2])));
+            file.close();
+            fails(IOException.class, "closed", () -> file.map(0, 1));
         }
     }
 }

@@ -2,6 +2,7 @@ package org.weft.ucp;
 
 import java.io.IOException;
 import java.nio.ByteBuffer;
+import java.nio.file.Path;
 
 /**
  * Memory outside the heap that is freed by {@link #close} and not by the collector. As in C,
@@ -26,6 +27,13 @@ public final class Memory implements AutoCloseable {
             return new Memory(mapping, true, () -> Native.unmap(Native.addressOf(mapping), length));
         } catch (IOException e) {
             throw new IOException("cannot allocate " + length + " bytes: " + e.getMessage(), e);
+        }
+    }
+
+    /** Maps part of a file for reading, and waits until the disk has delivered it. */
+    public static Memory map(Path file, long offset, int length) throws IOException {
+        try (OpenFile open = new OpenFile(file)) {
+            return open.map(offset, length);
         }
     }
 
