@@ -7,6 +7,7 @@ enum {
     PAGES_MAX = 2 << 20,  /* small enough that other messages soon get a turn */
     /* Pages cost a round trip at the end, which other transfers hide and a long one dwarfs. */
     LONE_PAGES_MIN = 4 << 20,
+    EXCHANGE = 2, /* requests: a send and a receive that end together hide nothing */
     HELD_BACK = 8,
 };
 
@@ -187,7 +188,8 @@ ucp_step *ucp_transfer_pulled(const struct ucp_request *request)
                           request->data.kind == UCP_DATATYPE_CONTIG && !request->then;
     const size_t least = ep->link ? ep->link->min_pages : 0, length = request->data.length;
 
-    return is_plain && least && length >= least && (ep->requests > 1 || length >= LONE_PAGES_MIN)
+    return is_plain && least && length >= least &&
+                   (ep->requests > EXCHANGE || length >= LONE_PAGES_MIN)
                ? send_pages
                : ucp_send_parts;
 }

@@ -252,7 +252,8 @@ TEST_F(TcpPages, ThatChangeAfterAForcedCloseAreNotReceived)
     for (int i = 0; i < 4; i++)
         send_pattern(ep, LONG, 1);
     Bytes out = pattern(size, 2);
-    const std::vector<Op *> sends = {&tag_send(ep, out, 2), &tag_send(ep, out, 3)};
+    const std::vector<Op *> sends = {&tag_send(ep, out, 2), &tag_send(ep, out, 3),
+                                     &tag_send(ep, out, 4)};
     siginfo_t stopped = {};
     progress_until(
         [&] {
