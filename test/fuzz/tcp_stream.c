@@ -69,7 +69,9 @@ static void open_iface(void)
     static uct_handler *handlers[UCT_TYPES];
     static struct ucs_config config = {
         .transports = "tcp", .devices = "lo", .peer_timeout = 30 * UCS_SECOND};
+    static struct ucs_beacon blind = {.socket = -1};
     static struct uct_host host = {.handlers = handlers,
+                                   .beacon = &blind,
                                    .config = &config,
                                    .poller = &poller,
                                    .uid = UID,
