@@ -25,7 +25,7 @@ bool uct_dgram_open(struct uct_dgram_link *link);
 void uct_dgram_end(struct uct_dgram_link *link, ucs_status_t status, const char *cause,
                    uint64_t grace);
 
-/* In our network namespace. */
+/* Its beacon can be seen from here. */
 static inline bool uct_dgram_is_neighbour(const struct uct_dgram_link *link)
 {
     return link->peer.place == uct_dgram_of(link)->setup.identity.place;
