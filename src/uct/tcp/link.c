@@ -64,6 +64,12 @@ static uint64_t check_period(const struct tcp_iface *iface)
     return MAX(iface->super.host->config->peer_timeout / CHECKS, TCP_RECHECK);
 }
 
+/* There is no congestion to control, and a default such as BBR paces with timers. */
+void tcp_tune_for_loopback(int fd)
+{
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno"));
+}
+
 bool tcp_tune_socket(const struct tcp_iface *iface, int fd, const union uct_ip_address *peer)
 {
     const uint64_t gap = MIN(MAX(check_period(iface) / UCS_SECOND, 1), MAX_PROBE_GAP);
@@ -71,8 +77,7 @@ bool tcp_tune_socket(const struct tcp_iface *iface, int fd, const union uct_ip_a
 
     set_option(fd, TCP_NODELAY, 1);
     if (is_loopback(peer)) {
-        /* There is no congestion to control, and a default such as BBR paces with timers. */
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno"));
+        tcp_tune_for_loopback(fd);
         return false;
     }
     /* The kernel probes an idle or full connection, and is_cut judges the outcome. */

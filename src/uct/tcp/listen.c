@@ -198,6 +198,9 @@ ucs_status_t tcp_listen(struct tcp_iface *iface)
     if (iface->listener.fd < 0 || listen(iface->listener.fd, INT_MAX) != 0)
         return ucs_fail(ucs_errno_status(errno), "tcp: cannot listen on %s: %m.%s", ip->name,
                         errno == EMFILE ? " Raise ulimit -n." : "");
+    /* A connection that BBR has begun is paced for good, so accept is too late to change it. */
+    if (ip->loopback_only)
+        tcp_tune_for_loopback(iface->listener.fd);
     keep_reserve(iface);
     iface->super.address_length = uct_ip_pack(ip, iface->record->port, iface->super.address);
     return ucs_poller_watch(iface->super.host->poller, &iface->listener, EPOLLIN);

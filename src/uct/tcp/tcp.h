@@ -199,6 +199,7 @@ void tcp_link_free(struct tcp_link *link);
 void tcp_links_check(struct tcp_iface *iface, uint64_t now);
 /* Returns whether the peer is on another network stack. */
 bool tcp_tune_socket(const struct tcp_iface *iface, int fd, const union uct_ip_address *peer);
+void tcp_tune_for_loopback(int fd);
 void tcp_disconnect(struct uct_link *link, ucs_status_t status);
 void tcp_describe(const struct uct_link *link, FILE *stream);
 

@@ -107,6 +107,18 @@ TEST_F(Tcp, ListensOnLoopbackAloneAndRestsWithoutLinks)
     EXPECT_FALSE(a->iface->active);
 }
 
+// The listener hands its choice down. A socket that began with BBR would go on being paced.
+TEST_F(Tcp, LoopbackUsesRenoFromTheStart)
+{
+    for (int fd : {tcp_iface(b->iface)->listener.fd, tcp_link(near->link)->watch.fd,
+                   tcp_link(far->link)->watch.fd}) {
+        char name[16] = {};
+        socklen_t length = sizeof(name) - 1;
+        ASSERT_EQ(0, getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &length));
+        EXPECT_STREQ("reno", name);
+    }
+}
+
 TEST_F(Tcp, NeverHoldsAPingPongBack)
 {
     for (size_t n = 0; n < 50; n++) {

@@ -236,16 +236,26 @@ static void open_shared_memory(void)
     perf_share(NULL, 0, 0);
 }
 
+/* As in Weft, loopback gets Reno. A default such as BBR would pace it, even if replaced later. */
+static int open_socket(const struct sockaddr_storage *peer)
+{
+    const struct sockaddr_in *ipv4 = (const struct sockaddr_in *)peer;
+    const int fd = perf_require(socket(peer->ss_family, SOCK_STREAM, 0), "create a socket");
+
+    if (ipv4->sin_family == AF_INET && ipv4->sin_addr.s_addr == htonl(INADDR_LOOPBACK))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno"));
+    return fd;
+}
+
 static void open_connection(void)
 {
     struct sockaddr_storage storage;
     struct sockaddr *address = (struct sockaddr *)&storage;
-    const struct sockaddr_in *ipv4 = (struct sockaddr_in *)&storage;
     socklen_t length = perf_own_address(&storage);
     int on = 1, listener = -1;
 
     if (!run.leads) {
-        listener = perf_require(socket(storage.ss_family, SOCK_STREAM, 0), "create a socket");
+        listener = open_socket(&storage);
         perf_require(bind(listener, address, length), "bind a socket");
         perf_require(listen(listener, 1), "listen");
         perf_require(getsockname(listener, address, &length), "find the port");
@@ -255,16 +265,13 @@ static void open_connection(void)
 
     memcpy(&storage, server->data, sizeof(storage));
     if (run.leads) {
-        connection = perf_require(socket(storage.ss_family, SOCK_STREAM, 0), "create a socket");
+        connection = open_socket(&storage);
         perf_require(connect(connection, address, server->length), "connect");
     } else {
         connection = perf_require(accept(listener, NULL, NULL), "accept");
     }
     perf_require(setsockopt(connection, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on)),
                  "set TCP_NODELAY");
-    /* As Weft does over loopback, where a default such as BBR would only pace the packets. */
-    if (ipv4->sin_family == AF_INET && ipv4->sin_addr.s_addr == htonl(INADDR_LOOPBACK))
-        setsockopt(connection, IPPROTO_TCP, TCP_CONGESTION, "reno", sizeof("reno"));
     perf_require(fcntl(connection, F_SETFL, O_NONBLOCK), "set O_NONBLOCK");
 }
 
