@@ -486,7 +486,8 @@ const uint8_t *ucp_rkey_for(const struct ucp_rkey *rkey, const struct uct_link *
 
 /* Domains that refuse are left out. NULL when memory is short. */
 struct ucp_keys *ucp_keys_register(struct uct_domain *const *domains, unsigned count, void *address,
-                                   size_t length, unsigned access, const void *audience);
+                                   size_t length, unsigned access, const void *audience,
+                                   const struct uct_file *file);
 /* Makes sure that cached keys stop working when they are released. */
 void ucp_keys_revoke(struct ucp_keys *keys);
 void ucp_keys_release(struct ucp_keys *keys);

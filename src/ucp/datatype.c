@@ -2,6 +2,7 @@
 
 #include "ucs/log.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 
 struct generic_type {
@@ -30,6 +31,17 @@ void ucp_dt_destroy(ucp_datatype_t datatype)
 {
     if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
         free(generic_type(datatype));
+}
+
+static ucs_status_t init_file(struct ucp_data *data, const weft_dt_file_t *file, size_t length)
+{
+    if (file->fd < 0 || !ucs_range_within(file->offset, length, 0, INT64_MAX))
+        return ucs_fail(UCS_ERR_INVALID_PARAM,
+                        "descriptor %d cannot have %zu bytes at offset %" PRIu64, file->fd, length,
+                        file->offset);
+    ucp_data_init_plain(data, file->buffer, length);
+    data->file = (struct uct_file){file->fd, (uintptr_t)file->buffer - file->offset};
+    return UCS_OK;
 }
 
 ucs_status_t ucp_data_init(struct ucp_data *data, const void *buffer, size_t count,
@@ -64,6 +76,8 @@ ucs_status_t ucp_data_init(struct ucp_data *data, const void *buffer, size_t cou
         length = type->ops.packed_size(data->state);
         break;
     default:
+        if (datatype == weft_dt_make_file() && sending)
+            return count ? init_file(data, buffer, count) : UCS_OK;
         return ucs_fail(UCS_ERR_INVALID_PARAM,
                         "datatype %#lx is not valid here. Use a contiguous, IOV or generic one.",
                         datatype);

@@ -3,7 +3,7 @@
 #define UCP_DATATYPE_H
 
 #include "ucp/api/ucp.h"
-#include "ucs/base.h"
+#include "uct/uct.h"
 
 #pragma GCC visibility push(hidden)
 
@@ -13,6 +13,7 @@ struct ucp_data {
     size_t length, offset;
     union {
         size_t piece_offset;
+        struct uct_file file; /* of weft_dt_make_file, whose kind is contiguous */
         struct {
             const ucp_generic_dt_ops_t *ops;
             void *state;

@@ -22,7 +22,8 @@ const struct uct_memory *ucp_keys_find(const struct ucp_keys *keys, const struct
 }
 
 struct ucp_keys *ucp_keys_register(struct uct_domain *const *domains, unsigned count, void *address,
-                                   size_t length, unsigned access, const void *audience)
+                                   size_t length, unsigned access, const void *audience,
+                                   const struct uct_file *file)
 {
     struct ucp_keys *keys = malloc(sizeof(*keys) + count * sizeof(keys->keys[0]));
 
@@ -32,7 +33,8 @@ struct ucp_keys *ucp_keys_register(struct uct_domain *const *domains, unsigned c
     for (unsigned i = 0; i < count && length; i++) {
         struct ucp_key *key = &keys->keys[keys->count];
 
-        *key = (struct ucp_key){.domain = domains[i], .memory.audience = audience};
+        *key =
+            (struct ucp_key){.domain = domains[i], .memory = {.audience = audience, .file = file}};
         if (!ucp_keys_find(keys, key->domain) &&
             key->domain->reg(key->domain, address, length, access, &key->memory) == UCS_OK)
             keys->count++;
@@ -158,7 +160,8 @@ static ucs_status_t share(struct ucp_mem *memh)
     ucs_list_for_each (node, &context->devices)
         if (uct_device_of(node)->domain && count < UCP_IFACES_MAX)
             domains[count++] = uct_device_of(node)->domain;
-    memh->keys = ucp_keys_register(domains, count, memh->address, memh->length, memh->access, NULL);
+    memh->keys =
+        ucp_keys_register(domains, count, memh->address, memh->length, memh->access, NULL, NULL);
     if (!memh->keys)
         return UCS_ERR_NO_MEMORY;
     while (memh->keys->count > UCP_KEYS_MAX) {

@@ -78,6 +78,8 @@ struct ucp_request *ucp_request_for_ep(struct ucp_ep *ep, const void *buffer, si
         return NULL;
     request->info = (ucp_tag_recv_info_t){0};
     request->result = ucp_data_init(&request->data, buffer, count, param, sending);
+    if (ucs_unlikely(ucp_param_datatype(param) == weft_dt_make_file()))
+        request->flags |= UCP_REQUEST_FROM_FILE;
     if (ucs_unlikely(!ep->link))
         ucp_ep_connect(ep);
     ucp_request_note(request, ep->status);

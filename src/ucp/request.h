@@ -34,6 +34,7 @@ enum ucp_request_flags {
     UCP_REQUEST_IN_PARTS = 1 << 25,
     UCP_REQUEST_PROMISED = 1 << 26,
     UCP_REQUEST_RACING = 1 << 27,
+    UCP_REQUEST_FROM_FILE = 1 << 28, /* data.file is valid */
 };
 
 struct ucp_request;

@@ -69,34 +69,27 @@ struct ucp_rkey *ucp_rkey_new(const void *keys, unsigned count)
 
 static bool is_the_file(const struct stat *file, const struct ucp_packed_rkey *packed)
 {
-    return S_ISREG(file->st_mode) && file->st_ino == packed->inode && packed->length < INT64_MAX &&
+    return file->st_ino == packed->inode && packed->length < INT64_MAX &&
            (uint64_t)file->st_size == ucp_revoked_offset(packed->length) + 1;
 }
 
-/* The pid may be another namespace's, so nothing is opened that does not look like the file. */
 static void map_peer_memory(struct ucp_rkey *rkey, const struct ucp_packed_rkey *packed)
 {
     const bool writable = rkey->access & UCT_REMOTE_WRITE;
     struct stat file;
-    char path[64];
-
-    snprintf(path, sizeof(path), "/proc/%d/fd/%d", packed->pid, packed->fd);
-    if (stat(path, &file) != 0 || !is_the_file(&file, packed))
-        return;
-
-    const int fd = open(path, (writable ? O_RDWR : O_RDONLY) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    const int fd = ucs_open_peer_file(packed->pid, packed->fd, (uint32_t)packed->inode,
+                                      writable ? O_RDWR : O_RDONLY, &file);
 
     if (fd < 0)
         return;
 
     const int seals = fcntl(fd, F_GET_SEALS);
-    char *mapping =
-        fstat(fd, &file) == 0 && is_the_file(&file, packed) && seals > 0 && seals & F_SEAL_SHRINK
-            ? mmap(NULL, (size_t)file.st_size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED,
-                   fd, 0)
-            : MAP_FAILED;
+    char *mapping = is_the_file(&file, packed) && seals > 0 && seals & F_SEAL_SHRINK
+                        ? mmap(NULL, (size_t)file.st_size, PROT_READ | (writable ? PROT_WRITE : 0),
+                               MAP_SHARED, fd, 0)
+                        : MAP_FAILED;
 
-    close(fd);
+    ucs_close_fd(fd);
     if (mapping == MAP_FAILED)
         return;
     rkey->mapping = mapping;

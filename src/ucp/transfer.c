@@ -1,6 +1,8 @@
 /* Moves a request's data with no copy: by put and get, spread over the rails, or as pages. */
 #include "ucp/core.h"
 
+#include <unistd.h>
+
 enum {
     STRIPE_MIN = 64 << 10,
     STRIPE_MAX = 1 << 20, /* so that a rail that fails, or lags, holds up little */
@@ -54,6 +56,11 @@ static bool covers(const struct ucp_keys *keys, struct uct_link *const *rails, u
     return true;
 }
 
+static const struct uct_file *file_of(const struct ucp_request *request)
+{
+    return request->flags & UCP_REQUEST_FROM_FILE ? &request->data.file : NULL;
+}
+
 bool ucp_request_register(struct ucp_request *request, struct uct_link *const *rails,
                           unsigned count, unsigned access)
 {
@@ -77,8 +84,9 @@ bool ucp_request_register(struct ucp_request *request, struct uct_link *const *r
     /* An application that survives its peers must be able to take a key back from one alone. */
     const bool is_private = access & UCT_REMOTE_READ && request->ep->flags & UCP_EP_PEER_ERRORS;
 
-    request->keys = ucp_keys_register(domains, count, data->buffer, data->length,
-                                      access | UCT_ONE_TRANSFER, is_private ? request->ep : NULL);
+    request->keys =
+        ucp_keys_register(domains, count, data->buffer, data->length, access | UCT_ONE_TRANSFER,
+                          is_private ? request->ep : NULL, file_of(request));
     if (!request->keys)
         return false;
     request->flags |= UCP_REQUEST_OWNS_KEYS;
@@ -153,10 +161,29 @@ bool ucp_transfer_must_repeat(struct ucp_request *request)
     return true;
 }
 
+/* Touches no page of the mapping, and notices a file that was cut short. */
+static bool send_end_of_file(struct ucp_request *request)
+{
+    const struct ucp_data *data = &request->data;
+    const off_t offset = uct_file_offset(&data->file, data->buffer + data->offset);
+    char end[HELD_BACK];
+    const ssize_t count =
+        ucp_data_left(data) == sizeof(end) ? pread(data->file.fd, end, sizeof(end), offset) : -1;
+
+    if (count < 0)
+        return ucp_send_parts(request);
+    if (count == sizeof(end))
+        return ucp_link_send(request->ep->link, request->type, request->word, end, sizeof(end));
+    ucp_ep_fail(request->ep, UCS_ERR_IO_ERROR, "a file ends before the part that we are sending");
+    ucp_request_note(request, UCS_ERR_IO_ERROR);
+    return true;
+}
+
 static void send_held_back(struct ucp_request *request)
 {
     if (request->result == UCS_OK)
-        ucp_ep_enqueue(request->ep, &request->ep->work->replies, request, ucp_send_parts);
+        ucp_ep_enqueue(request->ep, &request->ep->work->replies, request,
+                       file_of(request) ? send_end_of_file : ucp_send_parts);
 }
 
 /*
@@ -173,7 +200,8 @@ static bool send_pages(struct ucp_request *request)
         const size_t length = MIN(ucp_data_left(data) - HELD_BACK, PAGES_MAX);
 
         if (!link->transport->send_pages(link, request->type, request->word,
-                                         data->buffer + data->offset, length, &request->completion))
+                                         data->buffer + data->offset, length, file_of(request),
+                                         &request->completion))
             return false;
         request->holds++;
         data->offset += length;
@@ -187,9 +215,8 @@ ucp_step *ucp_transfer_pulled(const struct ucp_request *request)
     const bool is_plain = request->flags & UCP_REQUEST_ZERO_COPY &&
                           request->data.kind == UCP_DATATYPE_CONTIG && !request->then;
     const size_t least = ep->link ? ep->link->min_pages : 0, length = request->data.length;
+    /* Copying from a mapped file faults its pages in, which costs more than the round trip. */
+    const bool pays = ep->requests > EXCHANGE || length >= LONE_PAGES_MIN || file_of(request);
 
-    return is_plain && least && length >= least &&
-                   (ep->requests > EXCHANGE || length >= LONE_PAGES_MIN)
-               ? send_pages
-               : ucp_send_parts;
+    return is_plain && least && length >= least && pays ? send_pages : ucp_send_parts;
 }

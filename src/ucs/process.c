@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
@@ -149,6 +150,28 @@ int ucs_sealed_file(const char *name, size_t size)
                    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0))
         return fd;
     ucs_close_fd(fd);
+    return -1;
+}
+
+static bool is_file(const struct stat *file, uint32_t inode)
+{
+    return S_ISREG(file->st_mode) && (uint32_t)file->st_ino == inode;
+}
+
+/* The pid may be another namespace's, so nothing is opened that does not look like the file. */
+int ucs_open_peer_file(pid_t pid, int fd, uint32_t inode, int flags, struct stat *file)
+{
+    char path[64];
+
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", pid, fd);
+    if (stat(path, file) != 0 || !is_file(file, inode))
+        return -1;
+
+    const int opened = ucs_own_fd(open(path, flags | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+
+    if (fstat(opened, file) == 0 && is_file(file, inode))
+        return opened;
+    ucs_close_fd(opened);
     return -1;
 }
 

@@ -8,6 +8,7 @@
 #include "ucs/base.h"
 
 #include <pthread.h>
+#include <sys/stat.h>
 
 enum {
     UCS_LOG_KINDS = 251 /* a prime, since the kind is the address of the format */
@@ -42,6 +43,11 @@ ucs_status_t ucs_check_descriptors(void);
 int ucs_resize_file(int fd, size_t size);
 /* An owned file in memory, or -1. Its seals promise those who map it that it will not shrink. */
 int ucs_sealed_file(const char *name, size_t size);
+/*
+ * Opens, as an owned descriptor, what another process has open as `fd`. Gives -1 unless that is a
+ * regular file whose inode number has these low bits.
+ */
+int ucs_open_peer_file(pid_t pid, int fd, uint32_t inode, int flags, struct stat *file);
 
 /* Logs an error if the kernel refuses. */
 ucs_status_t ucs_secret(uint64_t *value);

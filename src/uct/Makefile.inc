@@ -8,6 +8,7 @@ libweft_uct_la_SOURCES = \
 	src/uct/shm/connect.c \
 	src/uct/shm/copy.c \
 	src/uct/shm/distance.c \
+	src/uct/shm/file.c \
 	src/uct/shm/receive.c \
 	src/uct/shm/send.c \
 	src/uct/shm/segment.h \

@@ -69,10 +69,22 @@ enum uct_access {
     UCT_ONE_TRANSFER = 8, /* for one operation, not ucp_mem_map: worth caching */
 };
 
+/* The file that some memory maps. */
+struct uct_file {
+    int fd;
+    uintptr_t start; /* the address that its offset 0 would have */
+};
+
+static inline off_t uct_file_offset(const struct uct_file *file, const void *address)
+{
+    return (off_t)((uintptr_t)address - file->start);
+}
+
 struct uct_memory {
     /* Set before reg. Registrations that are in use together share a key only if this is equal. */
     const void *audience;
-    void *handle; /* the domain's own */
+    const struct uct_file *file; /* likewise, and read only there; NULL if none is known */
+    void *handle;                /* the domain's own */
     uint8_t key[UCT_KEY_SIZE];
 };
 
@@ -272,10 +284,12 @@ struct uct_transport {
     /*
      * Optional: the same with no copy, and complete once the peer has read it. If it does not
      * succeed, the peer may yet be given what the memory holds later, even after disconnect. So the
-     * peer must not trust it until it gets a message that was sent after the completion.
+     * peer must not trust it until it gets a message that was sent after the completion. `file` is
+     * NULL, or lasts as long as the data.
      */
     bool (*send_pages)(struct uct_link *link, unsigned type, uint64_t word, const void *data,
-                       size_t length, struct uct_completion *completion);
+                       size_t length, const struct uct_file *file,
+                       struct uct_completion *completion);
     /* Optional: an ordinary message, which the adapter gathers from registered memory. */
     bool (*send_pieces)(struct uct_link *link, unsigned type, uint64_t word,
                         const struct uct_piece *pieces, unsigned count,

@@ -31,6 +31,7 @@ test_gtest_gtest_ucp_SOURCES = \
 	test/gtest/ucp/test_context.cc \
 	test/gtest/ucp/test_datatype.cc \
 	test/gtest/ucp/test_endpoint.cc \
+	test/gtest/ucp/test_file.cc \
 	test/gtest/ucp/test_listener.cc \
 	test/gtest/ucp/test_network.cc \
 	test/gtest/ucp/test_process.cc \

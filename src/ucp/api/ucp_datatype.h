@@ -66,6 +66,18 @@ enum ucp_dt_remote_sgl_field {
     UCP_DT_REMOTE_SGL_FIELD_RKEYS = 0x4
 };
 
+/* Weft's own, for sending: count bytes of a mapped file. The call's buffer points to a
+ * weft_dt_file_t, which is read during the call only. Where it can, the library takes the bytes
+ * through the descriptor, and so leaves the mapping's pages untouched. Both have to last as long as
+ * the operation. */
+#define weft_dt_make_file() ((ucp_datatype_t)0x57656674 << UCP_DATATYPE_SHIFT | 6)
+
+typedef struct weft_dt_file {
+    const void *buffer; /* the first byte, in a MAP_SHARED mapping */
+    uint64_t offset;    /* the same byte, in the file */
+    int fd;             /* open for reading */
+} weft_dt_file_t;
+
 /* A layout that only the caller understands. Each operation calls one of the start functions when
  * it is posted, passes the state it got to the others, and calls finish once. */
 typedef struct ucp_generic_dt_ops {

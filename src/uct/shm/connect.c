@@ -47,6 +47,7 @@ static const struct ucs_field fields[] = {
     FIELD(copied_bytes, "cma/bytes", NUMBER),
     FIELD(copies_for_peer, "cma/calls_for_peer", NUMBER),
     FIELD(copied_bytes_for_peer, "cma/bytes_for_peer", NUMBER),
+    FIELD(file_bytes, "cma/bytes_from_files", NUMBER),
     {0}};
 static const struct ucs_schema schema = {"shm", sizeof(struct shm_link_record), fields};
 

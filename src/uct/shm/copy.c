@@ -10,6 +10,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/socket.h>
+#include <unistd.h>
 #ifdef HAVE_VALGRIND
 #include <valgrind/memcheck.h>
 #endif
@@ -40,12 +41,15 @@ struct shm_own_job {
     ucs_status_t statuses[2]; /* UCS_INPROGRESS unless we copied that half ourselves */
 };
 
+_Static_assert(sizeof(struct shm_key) <= UCT_KEY_SIZE, "a key must fit");
+
 /* Registrations only let the target check what it is asked to copy: nothing is pinned. */
 
 static ucs_status_t shm_register(struct uct_domain *domain, void *address, size_t length,
                                  unsigned access, struct uct_memory *memory)
 {
     struct shm_device *device = ucs_container_of(domain, struct shm_device, domain);
+    const struct uct_file *file = memory->file;
     struct registration *registration;
 
     *memory = (struct uct_memory){0};
@@ -62,9 +66,11 @@ static ucs_status_t shm_register(struct uct_domain *domain, void *address, size_
         return UCS_ERR_NO_MEMORY;
     }
 
-    const struct shm_key key = {registration->id,
-                                access & UCT_ONE_TRANSFER ? 0 : (uintptr_t)registration};
+    struct shm_key key = {.id = registration->id,
+                          .id_address = access & UCT_ONE_TRANSFER ? 0 : (uintptr_t)registration};
 
+    if (file)
+        shm_name_file(&key, file);
     memcpy(memory->key, &key, sizeof(key));
     memory->handle = registration;
     return UCS_OK;
@@ -105,6 +111,7 @@ void shm_copy_init(struct shm_link *link)
     /* The kernel gives the pid as our namespace knows it. */
     getsockopt(link->watch.fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)});
     link->pid = peer.pid;
+    link->is_same_user = peer.uid == geteuid();
     if (!link->link.iface->device->domain)
         return stop_copying(link, "WEFT_SHM_CMA=n");
     if (!link->pid)
@@ -229,10 +236,25 @@ static ucs_status_t check_key(struct shm_link *link, const struct shm_key *key)
     return ucs_fail(UCS_ERR_INVALID_ADDR, "a key is stale: its owner has unmapped the memory");
 }
 
+/* Copies parts of jobs that go together with `job`. */
+static ucs_status_t copy_own(struct shm_link *link, const struct shm_own_job *job,
+                             const struct iovec *here, const struct iovec *there, unsigned count,
+                             size_t bytes)
+{
+    ucs_status_t status = UCS_ERR_NO_PROGRESS;
+
+    if (job->key.file && job->key.id && job->opcode == UCT_GET && link->is_same_user)
+        status = shm_read_file(link, &job->key, *here, (uintptr_t)there->iov_base);
+    if (status != UCS_ERR_NO_PROGRESS || (status = check_key(link, &job->key)) != UCS_OK)
+        return status;
+    return copy(link, job->opcode == UCT_PUT, here, there, count, bytes);
+}
+
 static bool go_together(const struct shm_own_job *a, const struct shm_own_job *b)
 {
-    return a->opcode == b->opcode && a->key.id_address == b->key.id_address &&
-           (!a->key.id_address || a->key.id == b->key.id);
+    return a == b ||
+           (a->opcode == b->opcode && a->key.id_address == b->key.id_address &&
+            (!a->key.id_address || a->key.id == b->key.id) && !a->key.file && !b->key.file);
 }
 
 static void do_own_jobs(struct shm_link *link, unsigned half, uint32_t first, unsigned count)
@@ -252,10 +274,8 @@ static void do_own_jobs(struct shm_link *link, unsigned half, uint32_t first, un
             bytes += here[run].iov_len;
         }
 
-        ucs_status_t status = check_key(link, &leader->key);
+        const ucs_status_t status = copy_own(link, leader, here, there, run, bytes);
 
-        if (status == UCS_OK)
-            status = copy(link, leader->opcode == UCT_PUT, here, there, run, bytes);
         link->record->copies++;
         link->record->copied_bytes += status == UCS_OK ? bytes : 0;
         for (count -= run; run; run--)
@@ -268,6 +288,8 @@ static void complete_first(struct shm_link *link, ucs_status_t status)
     struct uct_completion *completion = link->jobs[link->completed++ % SHM_JOBS].completion;
 
     link->record->outstanding = link->posted - link->completed;
+    if (link->completed == link->posted)
+        shm_close_file(link);
     completion->done(completion, status);
 }
 

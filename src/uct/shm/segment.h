@@ -152,6 +152,9 @@ struct __attribute__((packed)) shm_address {
 struct shm_key {
     uint64_t id;
     uint64_t id_address; /* where its owner keeps `id` while it is valid; 0 for one transfer */
+    uint64_t file_start; /* the address that offset 0 of the mapped file would have */
+    uint32_t file;       /* the owner's descriptor for it plus 1, or 0 if there is none */
+    uint32_t inode;      /* the low bits */
 };
 
 #endif

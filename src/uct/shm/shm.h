@@ -41,7 +41,7 @@ struct shm_iface {
 
 struct shm_link_record {
     uint64_t ring_size, ring_full, wakeups_sent, distance;
-    uint64_t copies, copied_bytes, copies_for_peer, copied_bytes_for_peer;
+    uint64_t copies, copied_bytes, copies_for_peer, copied_bytes_for_peer, file_bytes;
     uint32_t outstanding;
     char direct_copy[60];
 };
@@ -82,6 +82,11 @@ struct shm_link {
     struct shm_own_job *jobs; /* our private copy, from the first put or get on */
     pid_t pid;                /* 0 if it has none in our namespace */
     uint64_t pid_checked;     /* when we last made sure that it is still the peer's */
+    bool is_same_user;        /* another's files would be opened with our rights, so they are not */
+    struct {
+        uint64_t key; /* 0, or the id of the key whose file we last tried to open */
+        int fd;
+    } file;
 
     struct ucs_watch watch;
     ucs_status_t reason;
@@ -139,6 +144,15 @@ void shm_stop_listening(struct shm_iface *shm);
 ucs_status_t shm_connect(struct uct_iface *iface, const struct uct_dial *dial,
                          struct uct_link **link, char reason[UCT_REASON_MAX]);
 void shm_disconnect(struct uct_link *link, ucs_status_t status);
+
+/* file.c */
+
+void shm_name_file(struct shm_key *key, const struct uct_file *file);
+/* Gives UCS_ERR_NO_PROGRESS if the mapping has to be copied instead. */
+ucs_status_t shm_read_file(struct shm_link *link, const struct shm_key *key, struct iovec here,
+                           uint64_t there);
+/* The last file read stays open until this, or until another is read. */
+void shm_close_file(struct shm_link *link);
 
 /* copy.c */
 

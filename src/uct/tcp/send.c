@@ -366,7 +366,8 @@ void tcp_commit(struct uct_link *super, unsigned type, uint64_t word, size_t len
 }
 
 static bool lend(struct tcp_link *link, enum tcp_kind kind, unsigned type, uint64_t word,
-                 const void *data, size_t length, struct uct_completion *completion)
+                 const void *data, size_t length, const struct uct_file *file,
+                 struct uct_completion *completion)
 {
     struct tcp_output *out = &link->out;
     const bool splices = kind == TCP_PAGES;
@@ -388,6 +389,7 @@ static bool lend(struct tcp_link *link, enum tcp_kind kind, unsigned type, uint6
     out->lent_unsent = ucs_align_up(length, 8);
     out->lender = loans;
     out->splices = splices;
+    out->file = file;
     loans->list[loans->count++] = completion;
     push(link, splices || loans->count > 1 || out->crowded);
     out->crowded = false;
@@ -398,7 +400,7 @@ static bool lend(struct tcp_link *link, enum tcp_kind kind, unsigned type, uint6
 bool tcp_send_zc(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                  size_t length, struct uct_completion *completion)
 {
-    if (!lend(tcp_link(link), TCP_PLACED, type, word, data, length, completion))
+    if (!lend(tcp_link(link), TCP_PLACED, type, word, data, length, NULL, completion))
         return false;
     if (!link->min_pages)
         tcp_link_gauge(tcp_link(link));
@@ -406,9 +408,9 @@ bool tcp_send_zc(struct uct_link *link, unsigned type, uint64_t word, const void
 }
 
 bool tcp_send_pages(struct uct_link *link, unsigned type, uint64_t word, const void *data,
-                    size_t length, struct uct_completion *completion)
+                    size_t length, const struct uct_file *file, struct uct_completion *completion)
 {
-    return lend(tcp_link(link), TCP_PAGES, type, word, data, length, completion);
+    return lend(tcp_link(link), TCP_PAGES, type, word, data, length, file, completion);
 }
 
 bool tcp_send_control(struct tcp_link *link, const void *bytes, size_t size)

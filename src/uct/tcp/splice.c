@@ -1,6 +1,6 @@
 /*
- * Gives a socket the pages of a payload instead of a copy, through the iface's one pipe. Whatever
- * cannot go this way is copied, from the byte at which the socket stopped.
+ * Gives a socket the pages of a payload instead of a copy: from its file, or through the iface's
+ * one pipe. Whatever cannot go this way is copied, from the byte at which the socket stopped.
  */
 #include "uct/tcp/tcp.h"
 
@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/sendfile.h>
 #include <sys/uio.h>
 
 /* All the pipes of a user share a quota, so ours is modest and does not outlast its use by much. */
@@ -42,7 +43,32 @@ void tcp_pipe_check(struct tcp_iface *iface)
     tcp_wake_in(iface, PIPE_LIFE);
 }
 
-/* Returns 0 once only the padding is left, or else an errno. */
+/* Like splice, from the pipe, which is filled first if it is empty. */
+static ssize_t move_memory(struct tcp_link *link, struct tcp_pipe *pipe, size_t left)
+{
+    const struct iovec rest = {(char *)link->out.lent + link->out.lent_length - left, left};
+    const ssize_t held =
+        pipe->held ? (ssize_t)pipe->held : vmsplice(pipe->fds[1], &rest, 1, SPLICE_F_NONBLOCK);
+
+    if (held <= 0)
+        return 0;
+
+    const ssize_t moved = splice(pipe->fds[0], NULL, link->watch.fd, NULL, (size_t)held,
+                                 SPLICE_F_NONBLOCK | ((size_t)held < left ? SPLICE_F_MORE : 0));
+
+    pipe->link = link;
+    pipe->held = (size_t)(held - MAX(moved, 0));
+    return moved;
+}
+
+static ssize_t move_file(const struct tcp_link *link, size_t left)
+{
+    off_t offset = uct_file_offset(link->out.file, link->out.lent + link->out.lent_length - left);
+
+    return sendfile(link->watch.fd, link->out.file->fd, &offset, left);
+}
+
+/* Returns 0 once only the padding is left, or else an errno. A file needs no pipe. */
 static int move_pages(struct tcp_link *link, struct tcp_pipe *pipe)
 {
     struct tcp_output *out = &link->out;
@@ -50,18 +76,8 @@ static int move_pages(struct tcp_link *link, struct tcp_pipe *pipe)
 
     while (out->lent_unsent > padding) {
         const size_t left = out->lent_unsent - padding;
-        const struct iovec rest = {(char *)out->lent + out->lent_length - left, left};
-        const ssize_t held =
-            pipe->held ? (ssize_t)pipe->held : vmsplice(pipe->fds[1], &rest, 1, SPLICE_F_NONBLOCK);
+        const ssize_t moved = pipe ? move_memory(link, pipe, left) : move_file(link, left);
 
-        if (held <= 0)
-            return EFAULT;
-
-        const ssize_t moved = splice(pipe->fds[0], NULL, link->watch.fd, NULL, (size_t)held,
-                                     SPLICE_F_NONBLOCK | ((size_t)held < left ? SPLICE_F_MORE : 0));
-
-        pipe->link = link;
-        pipe->held = (size_t)(held - MAX(moved, 0));
         if (moved <= 0)
             return moved ? errno : EIO;
         tcp_count_write(link, (size_t)moved);
@@ -99,26 +115,35 @@ static int move_pages_quietly(struct tcp_link *link, struct tcp_pipe *pipe)
     return error;
 }
 
-bool tcp_splice(struct tcp_link *link)
+static int move_through_pipe(struct tcp_link *link)
 {
     struct tcp_iface *iface = tcp_iface(link->super.iface);
     struct tcp_pipe *pipe = &iface->pipe;
-
-    if (pipe->held && pipe->link != link)
-        return true;
-
     const int error = pipe->fds[0] >= 0 || open_pipe(iface) ? move_pages_quietly(link, pipe) : EIO;
 
     pipe->used = true;
+    if (error && error != EAGAIN)
+        tcp_pipe_close(pipe);
+    return error;
+}
+
+bool tcp_splice(struct tcp_link *link)
+{
+    const struct tcp_pipe *pipe = &tcp_iface(link->super.iface)->pipe;
+    const bool has_file = link->out.file;
+
+    if (!has_file && pipe->held && pipe->link != link)
+        return true;
+
+    const int error = has_file ? move_pages_quietly(link, NULL) : move_through_pipe(link);
+
     if (error == EAGAIN)
         return false;
     /* The socket tells of its error only once. */
     if (error == EPIPE || error == ECONNRESET || error == ETIMEDOUT)
         link->error = error;
-    if (error) {
-        tcp_pipe_close(pipe);
+    if (error)
         link->out.splices = false;
-    }
     return !link->error;
 }
 

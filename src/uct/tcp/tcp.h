@@ -43,14 +43,15 @@ struct tcp_output {
     uint64_t burst;     /* the iface's, when this link last wrote */
     uint64_t written;   /* bytes given to the kernel */
     uint64_t confirmed; /* no flush needs to wait for the stream before this offset */
-    bool blocked;       /* the socket is full */
     uint32_t packet;    /* the most that the kernel sends as one, once we know */
+    bool blocked;       /* the socket is full */
     bool corked;        /* the kernel keeps back a last, short packet */
 
     /* The payload of the latest loan, which follows the buffer. The count includes its padding. */
     const char *lent;
     size_t lent_length, lent_unsent;
     const struct tcp_loans *lender;
+    const struct uct_file *file; /* where its pages come from, or NULL */
     bool crowded;          /* a loan was refused since the last one, so more will follow the next */
     bool splices;          /* the rest of it need not be copied */
     uint32_t returns_owed; /* to the peer, for its pages */
@@ -211,7 +212,7 @@ void tcp_commit(struct uct_link *link, unsigned type, uint64_t word, size_t leng
 bool tcp_send_zc(struct uct_link *link, unsigned type, uint64_t word, const void *data,
                  size_t length, struct uct_completion *completion);
 bool tcp_send_pages(struct uct_link *link, unsigned type, uint64_t word, const void *data,
-                    size_t length, struct uct_completion *completion);
+                    size_t length, const struct uct_file *file, struct uct_completion *completion);
 ucs_status_t tcp_flush(struct uct_link *link, struct uct_completion *completion);
 /* Sends bytes that no flush waits for, if there is room. */
 bool tcp_send_control(struct tcp_link *link, const void *bytes, size_t size);

@@ -326,7 +326,7 @@ Completion *try_pages(End &end, const Message &message)
     Completion &done = end.host->completion();
     done.buffer = message.data;
     if (end.link->transport->send_pages(end.link, message.type, message.word, done.buffer.data(),
-                                        done.buffer.size(), &done))
+                                        done.buffer.size(), nullptr, &done))
         return &done;
     end.host->completions.pop_back();
     return nullptr;
