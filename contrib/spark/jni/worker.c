@@ -322,16 +322,21 @@ jlong NATIVE(disconnect)(JNIEnv *env, jclass class, jlong worker, jlong ep, jboo
 }
 
 jlong NATIVE(send)(JNIEnv *env, jclass class, jlong worker, jlong ep, jint id, jbyteArray header,
-                   jobject data)
+                   jobject data, jint fd, jlong offset)
 {
-    const ucp_request_param_t param =
+    ucp_request_param_t param =
         reporting_to(worker, UCP_AM_SEND_FLAG_REPLY | UCP_AM_SEND_FLAG_COPY_HEADER);
     const jsize header_length = (*env)->GetArrayLength(env, header);
+    const weft_dt_file_t file = {(*env)->GetDirectBufferAddress(env, data), offset, fd};
     jbyte copy[HEADER_MAX];
 
+    if (fd >= 0) {
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        param.datatype = weft_dt_make_file();
+    }
     (*env)->GetByteArrayRegion(env, header, 0, header_length, copy);
     return handle_of(ucp_am_send_nbx(pointer_of(ep), id, copy, header_length,
-                                     (*env)->GetDirectBufferAddress(env, data),
+                                     fd >= 0 ? &file : file.buffer,
                                      (*env)->GetDirectBufferCapacity(env, data), &param));
 }
 

@@ -11,7 +11,9 @@ import java.nio.ByteBuffer;
 import java.nio.ReadOnlyBufferException;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.List;
 import java.util.Map;
 import java.util.concurrent.BlockingQueue;
 import java.util.concurrent.CompletableFuture;
@@ -209,6 +211,64 @@ public final class BindingTest implements AutoCloseable {
         fails(IOException.class, "too short", () -> Memory.map(file, 1, LARGE));
         fails(IOException.class, "missing: No such file",
               () -> Memory.map(Path.of("missing"), 0, 1));
+    }
+
+    void testPartsAreSentThroughTheirFiles() throws Exception {
+        byte[] bytes = randomBytes(3 * LARGE);
+        Path path = Files.write(Path.of("sent file"), bytes);
+        ByteBuffer target = ByteBuffer.allocateDirect(bytes.length - 4099);
+        try (Memory part = Memory.map(path, 4099, target.capacity())) {
+            Future<Void> sent = client.connect(listener.address()).send(ID, NO_HEADER, part);
+            get(next(inbox).receive(target));
+            get(sent);
+            same(ByteBuffer.wrap(bytes).position(4099), target);
+            // Over shm the sender may copy any share from the mapping.
+            if ("tcp".equals(System.getenv("UCX_TLS")))
+                check(residentKib("sent file") < bytes.length / 1024 / 2, "it was mapped in");
+        }
+    }
+
+    void testMemoryClosedEarlyIsFreedWhenSent() throws Exception {
+        byte[] bytes = randomBytes(LARGE);
+        ByteBuffer target = ByteBuffer.allocateDirect(LARGE);
+        Endpoint endpoint = client.connect(listener.address());
+        try (Memory part = Memory.map(Files.write(Path.of("early file"), bytes), 0, LARGE)) {
+            fails(IllegalArgumentException.class, "header", () -> endpoint.send(ID, bytes, part));
+            endpoint.send(ID, NO_HEADER, part).cancel(false);
+        }
+        same(1, countOpen("early file"));
+        get(next(inbox).receive(target));
+        same(ByteBuffer.wrap(bytes), target);
+        eventually("it is closed", () -> countOpen("early file") == 0);
+    }
+
+    void testPartsKeepFewFilesOpen() throws Exception {
+        Path path = Files.write(Path.of("shared file"), randomBytes(LARGE));
+        Endpoint endpoint = client.connect(listener.address());
+        ByteBuffer target = ByteBuffer.allocateDirect(LARGE);
+        for (int round = 0; round < 2; round++) {
+            List<Memory> parts = new ArrayList<>();
+            while (parts.size() < 300)
+                parts.add(Memory.map(path, 0, LARGE));
+            same(256, countOpen("shared file"));
+            Future<Void> sent = endpoint.send(ID, NO_HEADER, parts.get(299));
+            get(next(inbox).receive(target));
+            get(sent);
+            same(parts.get(299).buffer(), target);
+            parts.forEach(Memory::close);
+            same(0, countOpen("shared file"));
+        }
+    }
+
+    void testClosingAFileTwiceLeavesItToItsPart() throws Exception {
+        OpenFile file = new OpenFile(Files.write(Path.of("held file"), randomBytes(100)));
+        Memory part = file.map(0, 100);
+        file.close();
+        file.close();
+        same(1, countOpen("held file"));
+        fails(IOException.class, "closed", () -> file.map(0, 1));
+        part.close();
+        same(0, countOpen("held file"));
     }
 
     private static long residentKib(String file) throws IOException {

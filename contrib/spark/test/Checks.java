@@ -1,8 +1,11 @@
 package org.weft.test;
 
+import java.io.File;
+import java.io.IOException;
 import java.lang.reflect.InvocationTargetException;
 import java.lang.reflect.Method;
 import java.nio.ByteBuffer;
+import java.nio.file.Files;
 import java.util.Arrays;
 import java.util.Comparator;
 import java.util.Objects;
@@ -75,6 +78,17 @@ public final class Checks {
             check(i < PATIENCE_SECONDS * 100, "never true: " + what);
             Thread.sleep(10);
         }
+    }
+
+    public static int countOpen(String name) {
+        int count = 0;
+        for (File descriptor : new File("/proc/self/fd").listFiles())
+            try {
+                if (Files.readSymbolicLink(descriptor.toPath()).toString().contains(name))
+                    count++;
+            } catch (IOException closedMeanwhile) {
+            }
+        return count;
     }
 
     public static byte[] randomBytes(int length) {

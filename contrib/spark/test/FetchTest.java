@@ -86,17 +86,6 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
         same(outcomes.size(), callbacks.get());
     }
 
-    private static int countOpen(String name) {
-        int count = 0;
-        for (File descriptor : new File("/proc/self/fd").listFiles())
-            try {
-                if (Files.readSymbolicLink(descriptor.toPath()).toString().contains(name))
-                    count++;
-            } catch (IOException closedMeanwhile) {
-            }
-        return count;
-    }
-
     private static BlockServer.Segment parse(String name) {
         String[] numbers = name.split("\\+");
         return new BlockServer.Segment(FILE, Long.parseLong(numbers[0]),
@@ -199,6 +188,16 @@ public final class FetchTest implements AutoCloseable, BlockFetchingListener {
         fetch(RIGHT, "5+0", "7+1", "4097+50000", "2+1048575", "1+1048576", "3+" + Protocol.PART_MAX,
               "9+" + (Protocol.PART_MAX + 1), WHOLE);
         same(8L, fetcher.blocksFetched.getCount());
+    }
+
+    void testLongBlocksAreReadFromTheirFilesOverShm() throws Exception {
+        fetch(RIGHT, WHOLE);
+        Process dump = new ProcessBuilder(System.getenv("WEFT"), "vfs", "dump",
+                                          Long.toString(ProcessHandle.current().pid()))
+                           .start();
+        same(System.getenv("UCX_TLS").equals("shm"),
+             new String(dump.getInputStream().readAllBytes())
+                 .matches("(?s).*bytes_from_files: [1-9].*"));
     }
 
     void testThousandsOfBlocks() throws Exception {

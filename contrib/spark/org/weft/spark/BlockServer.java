@@ -14,6 +14,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.UUID;
+import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.Executor;
 import java.util.concurrent.RejectedExecutionException;
 import org.weft.spark.BufferPool.Lease;
@@ -48,7 +49,7 @@ final class BlockServer {
     /** Each part counts as at least this, so that a batch of tiny ones is soon on its way. */
     private static final int PART_COST_MIN = BATCH / 16;
 
-    private static final ByteBuffer NO_DATA = ByteBuffer.allocateDirect(0);
+    private static final Data NO_DATA = new Data(ByteBuffer.allocateDirect(0), () -> {});
 
     private final Worker worker;
     private final BufferPool pool;
@@ -103,16 +104,28 @@ final class BlockServer {
         }
     }
 
-    private Lease load(Path path, long offset, int length) throws IOException {
+    /** Bytes that are ready to go, and what frees them afterwards. */
+    private record Data(int length, Sender sender, Runnable free) {
+        interface Sender {
+            CompletableFuture<Void> send(Endpoint to, int type, byte[] header);
+        }
+
+        Data(ByteBuffer bytes, Runnable free) {
+            this(bytes.remaining(), (to, type, header) -> to.send(type, header, bytes), free);
+        }
+    }
+
+    private Data load(Path path, long offset, int length) throws IOException {
         try (OpenFile file = files.open(path)) {
             if (length >= MAP_MIN) {
                 Memory part = file.map(offset, length);
-                return new Lease(part.buffer(), part::close);
+                return new Data(length,
+                                (to, type, header) -> to.send(type, header, part), part::close);
             }
             Lease lease = pool.lease(length);
             try {
                 file.read(offset, lease.buffer());
-                return lease;
+                return new Data(lease.buffer(), lease::close);
             } catch (IOException | RuntimeException e) {
                 lease.close();
                 throw e;
@@ -133,9 +146,9 @@ final class BlockServer {
     }
 
     /** A part or a refusal, ready to be sent. */
-    private record Answer(int type, byte[] header, Lease data, boolean endsBlock) {
+    private record Answer(int type, byte[] header, Data data, boolean endsBlock) {
         int cost() {
-            int length = data.buffer().capacity();
+            int length = data.length;
             return Math.max(PART_COST_MIN, length < MAP_MIN ? READ_WEIGHT * length : length);
         }
     }
@@ -198,7 +211,7 @@ final class BlockServer {
         }
 
         private Answer nextAnswer(Wanted block) {
-            Lease data;
+            Data data;
             try {
                 if (block.segment == null)
                     block.segment = resolver.find(block.name);
@@ -206,11 +219,11 @@ final class BlockServer {
                 data = load(block.segment.file, block.segment.offset + block.sent, length);
             } catch (Exception | LinkageError e) { // Scala declares none, and Spark may differ.
                 byte[] header = new Protocol.Refusal(block.number, e.toString()).encode();
-                return new Answer(Protocol.REFUSAL, header, new Lease(NO_DATA, () -> {}), true);
+                return new Answer(Protocol.REFUSAL, header, NO_DATA, true);
             }
             byte[] header =
                 new Protocol.Part(block.number, block.sent, block.segment.length).encode();
-            block.sent += data.buffer().remaining();
+            block.sent += data.length;
             return new Answer(Protocol.PART, header, data, block.sent == block.segment.length);
         }
 
@@ -224,14 +237,14 @@ final class BlockServer {
             try {
                 worker.execute(() -> batch.forEach(this::send));
             } catch (RejectedExecutionException closed) {
-                batch.forEach(answer -> answer.data.close());
+                batch.forEach(answer -> answer.data.free.run());
             }
         }
 
         private void send(Answer answer) {
-            endpoint.send(answer.type, answer.header, answer.data.buffer())
+            answer.data.sender.send(endpoint, answer.type, answer.header)
                 .whenComplete((done, failure) -> {
-                    answer.data.close();
+                    answer.data.free.run();
                     // The reader would otherwise wait for this part until its time ran out.
                     if (failure != null)
                         endpoint.abort(new IOException(failure));

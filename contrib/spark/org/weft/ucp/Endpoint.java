@@ -24,6 +24,27 @@ public final class Endpoint {
      * id}. Leave those bytes alone until the result is complete. The buffer's position stays.
      */
     public CompletableFuture<Void> send(int id, byte[] header, ByteBuffer data) {
+        return send(id, header, data, Memory.Source.NONE);
+    }
+
+    /**
+     * Sends all of it. It may be closed at once, and is then freed when it has gone. Part of a file
+     * is taken through its descriptor where the transport can, which is cheaper than its buffer.
+     */
+    public CompletableFuture<Void> send(int id, byte[] header, Memory data) {
+        ByteBuffer bytes = data.hold();
+        try {
+            CompletableFuture<Void> sent = send(id, header, bytes, data.source);
+            // A copy, since cancelling a stage would skip its action.
+            return sent.whenComplete((done, failure) -> data.release()).copy();
+        } catch (RuntimeException e) {
+            data.release();
+            throw e;
+        }
+    }
+
+    private CompletableFuture<Void> send(int id, byte[] header, ByteBuffer data,
+                                         Memory.Source source) {
         if (header.length > HEADER_MAX)
             throw new IllegalArgumentException("a header has at most " + HEADER_MAX + " bytes");
         byte[] copy = header.clone();
@@ -31,7 +52,7 @@ public final class Endpoint {
         return worker.start(bytes, ucp -> {
             if (end != null)
                 throw end;
-            return Native.send(ucp, handle, id, copy, bytes);
+            return Native.send(ucp, handle, id, copy, bytes, source.descriptor(), source.offset());
         });
     }
 

@@ -10,11 +10,20 @@ import java.nio.file.Path;
  * for messages just as well, and have no such risk.
  */
 public final class Memory implements AutoCloseable {
+    /** The open file that the memory maps, and from where. */
+    record Source(int descriptor, long offset) {
+        static final Source NONE = new Source(-1, 0);
+    }
+
+    final Source source;
+
     private final boolean writable;
     private final Runnable free;
     private ByteBuffer mapping;
+    private int holders = 1;
 
-    Memory(ByteBuffer mapping, boolean writable, Runnable free) {
+    Memory(ByteBuffer mapping, boolean writable, Source source, Runnable free) {
+        this.source = source;
         this.mapping = mapping;
         this.writable = writable;
         this.free = free;
@@ -24,13 +33,14 @@ public final class Memory implements AutoCloseable {
     public static Memory allocate(int length) throws IOException {
         try {
             ByteBuffer mapping = Native.allocate(length);
-            return new Memory(mapping, true, () -> Native.unmap(Native.addressOf(mapping), length));
+            return new Memory(mapping, true, Source.NONE,
+                              () -> Native.unmap(Native.addressOf(mapping), length));
         } catch (IOException e) {
             throw new IOException("cannot allocate " + length + " bytes: " + e.getMessage(), e);
         }
     }
 
-    /** Maps part of a file for reading, and waits until the disk has delivered it. */
+    /** Maps part of a file for reading, as {@link OpenFile#map} does. */
     public static Memory map(Path file, long offset, int length) throws IOException {
         try (OpenFile open = new OpenFile(file)) {
             return open.map(offset, length);
@@ -53,7 +63,19 @@ public final class Memory implements AutoCloseable {
     @Override
     public synchronized void close() {
         if (mapping != null)
-            free.run();
+            release();
         mapping = null;
+    }
+
+    /** Like {@link #buffer}, and nothing is freed until {@link #release}. */
+    synchronized ByteBuffer hold() {
+        ByteBuffer view = buffer();
+        holders++;
+        return view;
+    }
+
+    synchronized void release() {
+        if (--holders == 0)
+            free.run();
     }
 }

@@ -57,7 +57,8 @@ final class Native {
 
     // These give 0 if done, a negative status, or a request for Worker.onCompletion to report.
     static native long disconnect(long worker, long endpoint, boolean force);
-    static native long send(long worker, long endpoint, int id, byte[] header, ByteBuffer data);
+    static native long send(long worker, long endpoint, int id, byte[] header, ByteBuffer data,
+                            int descriptor, long offset);
     static native long receive(long worker, long data, ByteBuffer target);
 
     static native void discard(long worker, long data);

@@ -8,6 +8,7 @@ import java.nio.charset.Charset;
 import java.nio.file.Path;
 import java.util.Map;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.Semaphore;
 
 /**
  * A file from which parts are read or mapped. All the parts lie in one mapping, because making or
@@ -18,6 +19,8 @@ public final class OpenFile implements AutoCloseable {
         Charset.forName(System.getProperty("native.encoding"));
     /** A fault maps cached neighbours too, within an aligned stretch of at most this length. */
     private static final long STRETCH = 2 << 20;
+    /** Parts keep this many files open. Those of any more are sent from the mapping alone. */
+    private static final Semaphore LENDERS = new Semaphore(256);
 
     private final Path path;
     private final int descriptor;
@@ -26,6 +29,7 @@ public final class OpenFile implements AutoCloseable {
     /** How many parts reach into each stretch of the mapping that has any, by its address. */
     private final Map<Long, Integer> partsIn = new ConcurrentHashMap<>();
     private int holders = 1;
+    private int borrowers;
     private long mapping;
 
     public OpenFile(Path path) throws IOException {
@@ -66,8 +70,9 @@ public final class OpenFile implements AutoCloseable {
     }
 
     /**
-     * Waits until the disk has delivered the part, which then outlives {@link #close}. As with any
-     * mapping, the file must not be cut short while the part is in use.
+     * Waits until the disk has delivered the part, which then outlives {@link #close} and may keep
+     * the descriptor open. As with any mapping, the file must not be cut short while the part is in
+     * use.
      */
     public Memory map(long offset, int length) throws IOException {
         if (length <= 0)
@@ -75,11 +80,17 @@ public final class OpenFile implements AutoCloseable {
         try (OpenFile held = retain()) {
             checkRange(offset, length);
             long start = held.addPart(offset, length);
-            try {
-                return new Memory(Native.load(start, length), false,
-                                  () -> removePart(start, length));
-            } catch (IOException | Error e) {
+            Memory.Source source =
+                lend() ? new Memory.Source(descriptor, offset) : Memory.Source.NONE;
+            Runnable free = () -> {
                 removePart(start, length);
+                if (source != Memory.Source.NONE)
+                    takeBack();
+            };
+            try {
+                return new Memory(Native.load(start, length), false, source, free);
+            } catch (IOException | Error e) {
+                free.run();
                 throw e;
             }
         } catch (IOException e) {
@@ -91,8 +102,26 @@ public final class OpenFile implements AutoCloseable {
     public synchronized void close() {
         if (holders == 0 || --holders > 0)
             return;
-        Native.closeFile(descriptor);
+        closeIfUnused();
         unmapIfUnused();
+    }
+
+    private synchronized boolean lend() {
+        if (borrowers == 0 && !LENDERS.tryAcquire())
+            return false;
+        borrowers++;
+        return true;
+    }
+
+    private synchronized void takeBack() {
+        if (--borrowers == 0)
+            LENDERS.release();
+        closeIfUnused();
+    }
+
+    private void closeIfUnused() {
+        if (holders == 0 && borrowers == 0)
+            Native.closeFile(descriptor);
     }
 
     private void checkRange(long offset, int length) throws EOFException {
