@@ -68,8 +68,8 @@ enum ucp_dt_remote_sgl_field {
 
 /* Weft's own, for sending: count bytes of a mapped file. The call's buffer points to a
  * weft_dt_file_t, which is read during the call only. Where it can, the library takes the bytes
- * through the descriptor, and so leaves the mapping's pages untouched. Both have to last as long as
- * the operation. */
+ * through the descriptor, and so leaves the mapping's pages untouched. The descriptor and the
+ * mapping have to last as long as the operation. */
 #define weft_dt_make_file() ((ucp_datatype_t)0x57656674 << UCP_DATATYPE_SHIFT | 6)
 
 typedef struct weft_dt_file {
